@@ -1,0 +1,1 @@
+"""Fast unpaired image-to-image translation."""
