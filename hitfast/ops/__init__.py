@@ -1,7 +1,11 @@
-"""Fused ops for GANs. Each has a plain reference that is also its path wherever no kernel applies."""
+"""Fused ops for GANs. Each runs a kernel where one covers the case, and its plain PyTorch reference elsewhere."""
 
-from hitfast.ops.divergence import divergence_loss
-from hitfast.ops.entropy import entropy_loss
-from hitfast.ops.kl import gaussian_kl, pairwise_kl
+from hitfast.ops.norm import adain, instance_norm, sample_norm
+from hitfast.ops.resblock import adain_resblock
 
-__all__ = ["divergence_loss", "entropy_loss", "gaussian_kl", "pairwise_kl"]
+__all__ = [
+    "adain",
+    "adain_resblock",
+    "instance_norm",
+    "sample_norm",
+]

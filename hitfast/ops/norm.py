@@ -1,0 +1,123 @@
+"""AdaIN, instance norm and per-sample norm: one family, with activation, residual and padding fused."""
+
+from torch import Tensor
+
+from hitfast.ops.arguments import activation_slope, check_padding_mode
+from hitfast.ops.norm_reference import NormOptions, norm_reference
+
+
+def adain(
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    eps: float = 1e-5,
+    negative_slope: float = 0.2,
+    scale_offset: float = 0.0,
+    correction: int = 0,
+    eps_outside: bool = False,
+    pad: int = 0,
+    padding_mode: str = "reflect",
+    styles_per_sample: int = 1,
+) -> Tensor:
+    """Adaptive instance norm: `pad(activation((scale_offset + gamma) * standardised x + beta) + residual)`.
+
+    Args:
+        x: [N, C, ...] with one to three spatial axes. The result has its dtype and layout.
+        gamma, beta: [N, C], or [C] for all samples, with any strides and float dtype. None is 1 and 0.
+        activation: None, "relu" or "leaky_relu" (with `negative_slope`).
+        residual: added after the activation; shaped like `x`, or like the unpadded result.
+        correction: 0 for the biased variance, 1 for the unbiased.
+        eps_outside: divide by `std + eps` in place of `sqrt(var + eps)`.
+        pad: pixels added to each side of a 4-D result, by `padding_mode` as in `nn.Conv2d`.
+        styles_per_sample: with S, gamma, beta and the result have N * S rows; row n * S + s styles sample n.
+    """
+    slope = activation_slope(activation, negative_slope)
+    options = NormOptions(
+        False, eps, eps_outside, correction, scale_offset, slope, pad, padding_mode, styles_per_sample
+    )
+    return _norm("adain", x, gamma, beta, residual, options)
+
+
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    eps: float = 1e-5,
+    negative_slope: float = 0.2,
+    scale_offset: float = 0.0,
+    correction: int = 0,
+    eps_outside: bool = False,
+    pad: int = 0,
+    padding_mode: str = "reflect",
+) -> Tensor:
+    """`F.instance_norm` without running statistics. weight, bias: [C]. The keywords are those of `adain`."""
+    slope = activation_slope(activation, negative_slope)
+    options = NormOptions(False, eps, eps_outside, correction, scale_offset, slope, pad, padding_mode)
+    return _norm("instance_norm", x, weight, bias, residual, options)
+
+
+def sample_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    eps: float = 1e-5,
+    negative_slope: float = 0.2,
+    scale_offset: float = 0.0,
+    correction: int = 1,
+    eps_outside: bool = True,
+    pad: int = 0,
+    padding_mode: str = "reflect",
+) -> Tensor:
+    """Statistics over all of a sample's values, then a scale and shift per channel. weight, bias: [C].
+
+    The defaults are the layer norm of MUNIT and HIT; `correction=0, eps_outside=False` is `GroupNorm(1, C)`.
+    The keywords are those of `adain`.
+    """
+    slope = activation_slope(activation, negative_slope)
+    options = NormOptions(True, eps, eps_outside, correction, scale_offset, slope, pad, padding_mode)
+    return _norm("sample_norm", x, weight, bias, residual, options)
+
+
+def _norm(
+    op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, options: NormOptions
+) -> Tensor:
+    _check_shapes(op, x, gamma, beta, residual, options.styles)
+    if options.pad:
+        _check_padding(op, x, options.pad, options.padding_mode)
+    return norm_reference(x, gamma, beta, residual, options)
+
+
+def _check_shapes(
+    op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, styles: int
+) -> None:
+    shape = x.shape
+    if not 3 <= len(shape) <= 5 or not x.is_floating_point():
+        raise ValueError(f"{op} takes a float [N, C, ...] with 1 to 3 spatial axes, not {x.dtype} {list(shape)}")
+    if styles < 1:
+        raise ValueError(f"styles_per_sample must be at least 1, not {styles}")
+    rows, channels = shape[0] * styles, shape[1]
+    for affine in (gamma, beta):
+        if affine is not None and affine.shape not in ((rows, channels), (channels,), (1, channels)):
+            raise ValueError(
+                f"{op} takes a scale and shift of shape [{rows}, {channels}] or [{channels}], not {list(affine.shape)}"
+            )
+    if residual is not None and residual.shape != shape and residual.shape != (rows, *shape[1:]):
+        raise ValueError(f"{op} takes a residual of shape {[rows, *shape[1:]]}, not {list(residual.shape)}")
+
+
+def _check_padding(op: str, x: Tensor, pad: int, padding_mode: str) -> None:
+    check_padding_mode(padding_mode)
+    if x.ndim != 4 or pad < 0:
+        raise ValueError(f"{op} pads only [N, C, H, W], by 0 or more, not {list(x.shape)} by {pad}")
+    most = min(x.shape[2], x.shape[3]) - (padding_mode == "reflect")
+    if padding_mode in ("reflect", "circular") and pad > most:
+        raise ValueError(f"{padding_mode} padding of a {x.shape[2]}x{x.shape[3]} map is at most {most}, not {pad}")

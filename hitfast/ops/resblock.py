@@ -1,0 +1,82 @@
+"""The residual block of MUNIT, HIT and CycleGAN, with its padding written by the norms."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hitfast.ops.arguments import check_padding_mode
+from hitfast.ops.norm import adain
+from hitfast.ops.norm_reference import pad2d, repeat_samples
+
+
+def adain_resblock(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    gamma1: Tensor | None,
+    beta1: Tensor | None,
+    gamma2: Tensor | None,
+    beta2: Tensor | None,
+    *,
+    padding_mode: str = "reflect",
+    activation: str | None = "relu",
+    negative_slope: float = 0.2,
+    eps: float = 1e-5,
+    scale_offset: float = 0.0,
+    styles_per_sample: int = 1,
+    padded_input: bool = False,
+    padded_output: bool = False,
+) -> Tensor:
+    """`x + adain(conv(activation(adain(conv(x, w1), gamma1, beta1)), w2), gamma2, beta2)`.
+
+    The convolutions follow autocast, and the result has their dtype. They take no bias: the norm would remove it.
+
+    Args:
+        x: [N, C, H, W].
+        w1, w2: [M, C, k, k] and [C, M, k, k], for one odd k.
+        gamma1, beta1, gamma2, beta2: as for `adain`. All None is a plain instance-norm block.
+        styles_per_sample: with S, the gammas, betas and result have N * S rows, and the first convolution
+            still runs once for each sample.
+        padded_input, padded_output: `x`, or the result, carries its k // 2 pixels of padding, so that a chain
+            of blocks never copies to pad. Both are ignored for "zeros", which the convolution pads for free.
+    """
+    _check_weights(x, w1, w2)
+    check_padding_mode(padding_mode)
+    reach = w1.shape[-1] // 2
+    halo, conv_padding = (0, reach) if padding_mode == "zeros" else (reach, 0)
+    if padded_input and halo:
+        padded, x = x, x[..., halo:-halo, halo:-halo]
+    else:
+        padded = pad2d(x, halo, padding_mode)
+    hidden = adain(
+        F.conv2d(padded, w1, padding=conv_padding),
+        gamma1,
+        beta1,
+        activation=activation,
+        negative_slope=negative_slope,
+        eps=eps,
+        scale_offset=scale_offset,
+        pad=halo,
+        padding_mode=padding_mode,
+        styles_per_sample=styles_per_sample,
+    )
+    return adain(
+        F.conv2d(hidden, w2, padding=conv_padding),
+        gamma2,
+        beta2,
+        residual=repeat_samples(x, styles_per_sample),
+        eps=eps,
+        scale_offset=scale_offset,
+        pad=halo if padded_output else 0,
+        padding_mode=padding_mode,
+    )
+
+
+def _check_weights(x: Tensor, w1: Tensor, w2: Tensor) -> None:
+    if x.ndim != 4 or w1.ndim != 4:
+        raise ValueError(f"adain_resblock takes a 4-D input and weights, not {list(x.shape)} and {list(w1.shape)}")
+    channels, middle, k = x.shape[1], w1.shape[0], w1.shape[-1]
+    if k % 2 == 0 or w1.shape != (middle, channels, k, k) or w2.shape != (channels, middle, k, k):
+        raise ValueError(
+            f"adain_resblock takes weights [M, {channels}, k, k] and [{channels}, M, k, k] with k odd, "
+            f"not {list(w1.shape)} and {list(w2.shape)}"
+        )
