@@ -1,18 +1,30 @@
 """Fused ops for GANs. Each has a plain reference that is also its path wherever no kernel applies."""
 
+from hitfast.ops.dispatch import Diagnosis, diagnose
 from hitfast.ops.divergence import divergence_loss
 from hitfast.ops.entropy import entropy_loss
 from hitfast.ops.kl import gaussian_kl, pairwise_kl
+from hitfast.ops.launch import build_info
 from hitfast.ops.norm import adain, instance_norm, sample_norm
+from hitfast.ops.paths import FallbackError, FallbackWarning, PathTaken, record_paths, reference_only, strict
 from hitfast.ops.resblock import adain_resblock
 
 __all__ = [
+    "Diagnosis",
+    "FallbackError",
+    "FallbackWarning",
+    "PathTaken",
     "adain",
     "adain_resblock",
+    "build_info",
+    "diagnose",
     "divergence_loss",
     "entropy_loss",
     "gaussian_kl",
     "instance_norm",
     "pairwise_kl",
+    "record_paths",
+    "reference_only",
     "sample_norm",
+    "strict",
 ]
