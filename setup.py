@@ -59,6 +59,7 @@ class NinjaBuild(build_ext):
         shared = ["-std=c++17", "-O3", f"-I{ROOT / 'kernels'}"]
         python = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
         compilers = {".cpp": [*cxx, *shared, *python, "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall"]}
+        compilers[".cpp"] += ["-fno-math-errno", "-fno-trapping-math"]  # or branches stop loops from vectorising
         libraries = ["-fopenmp", "-Wl,--exclude-libs,ALL"]
         sources = [ROOT / source for source in ext.sources]
         if CPU_ONLY:

@@ -14,7 +14,7 @@ from hitfast.ops.launch import emulation, extension_problem
 from hitfast.ops.paths import FallbackError, FallbackWarning, note_fallback, note_path, record_paths, settings, strict
 from hitfast.ops.selfcheck import Accuracy, Samples, checking, measure
 
-_OPS: dict[str, "Op"] = {}
+OPS: dict[str, "Op"] = {}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _first_use = threading.RLock()
 _warned: set[str] = set()
@@ -39,7 +39,7 @@ class Op:
     def __init__(self, name: str, paths: Mapping[str, str], samples: Samples) -> None:
         self.name, self.paths, self.samples = name, paths, samples
         self.verdicts: dict[object, _Verdict] = {}
-        _OPS[name] = self
+        OPS[name] = self
 
     def use_kernel(self, x: Tensor, unsupported: str = "") -> bool:
         """Whether this call should run the kernel for `x`'s device. Records the choice, and enforces `strict`.
@@ -127,7 +127,7 @@ def _use_kernel(name: str, device: torch.device, unsupported: str, reference_onl
     if reference_only:
         note_path(name, "reference", "kernels are switched off")
         return False
-    path, reason, _ = _Verdict("reference", unsupported) if unsupported else _OPS[name].verdict(device)
+    path, reason, _ = _Verdict("reference", unsupported) if unsupported else OPS[name].verdict(device)
     if reason:
         note_fallback(name, reason)
     else:
@@ -152,7 +152,7 @@ def diagnose(device: torch.device | str) -> list[Diagnosis]:
     """Run every op on `device`, and report the path that it takes there and how accurate it is."""
     device = torch.empty(0, device=device).device  # "cuda" becomes the current device
     diagnoses = []
-    for name, op in sorted(_OPS.items()):
+    for name, op in sorted(OPS.items()):
         with strict(False):
             failed = op.verdict(device).failed if op.paths and not settings.reference_only else None
             with record_paths() as taken:

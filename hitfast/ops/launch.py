@@ -57,6 +57,11 @@ def launch(kernel: str, x: Tensor, *arguments: Tensor | float | None) -> dict[st
         torch._C._cuda_maybeExchangeDevice(previous)
 
 
+def on_cpu_kernels(x: Tensor) -> bool:
+    """Whether `launch` would run a C++ kernel for `x`, and not a CUDA one."""
+    return x.is_cpu and emulation.module is None
+
+
 def extension_problem(device: torch.device) -> str:
     """Why the extension's kernels cannot run on `device`, or "" if they can."""
     if emulation.module is not None and device.type == "cpu":

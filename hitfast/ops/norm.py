@@ -1,9 +1,17 @@
 """AdaIN, instance norm and per-sample norm: one family, with activation, residual and padding fused."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from hitfast.ops.arguments import activation_slope, check_padding_mode
+from hitfast.ops.dispatch import OPS, Op
+from hitfast.ops.launch import KERNEL_DTYPES
+from hitfast.ops.norm_kernel import norm_kernel, unsupported
 from hitfast.ops.norm_reference import NormOptions, norm_reference
+from hitfast.ops.selfcheck import Sample
 
 
 def adain(
@@ -28,7 +36,8 @@ def adain(
         x: [N, C, ...] with one to three spatial axes. The result has its dtype and layout.
         gamma, beta: [N, C], or [C] for all samples, with any strides and float dtype. None is 1 and 0.
         activation: None, "relu" or "leaky_relu" (with `negative_slope`).
-        residual: added after the activation; shaped like `x`, or like the unpadded result.
+        residual: added after the activation; shaped like the unpadded result, or with fewer rows, each of which
+            then serves that many in turn. With `pad`, it may instead come already padded in the same way.
         correction: 0 for the biased variance, 1 for the unbiased.
         eps_outside: divide by `std + eps` in place of `sqrt(var + eps)`.
         pad: pixels added to each side of a 4-D result, by `padding_mode` as in `nn.Conv2d`.
@@ -90,15 +99,17 @@ def sample_norm(
 def _norm(
     op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, options: NormOptions
 ) -> Tensor:
-    _check_shapes(op, x, gamma, beta, residual, options.styles)
+    _check_shapes(op, x, gamma, beta, options.styles)
     if options.pad:
         _check_padding(op, x, options.pad, options.padding_mode)
+    if residual is not None:
+        _check_residual(op, x, residual, options)
+    if OPS[op].use_kernel(x, unsupported(x, gamma, beta, residual)):
+        return norm_kernel(op, x, gamma, beta, residual, options)
     return norm_reference(x, gamma, beta, residual, options)
 
 
-def _check_shapes(
-    op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, styles: int
-) -> None:
+def _check_shapes(op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, styles: int) -> None:
     shape = x.shape
     if not 3 <= len(shape) <= 5 or not x.is_floating_point():
         raise ValueError(f"{op} takes a float [N, C, ...] with 1 to 3 spatial axes, not {x.dtype} {list(shape)}")
@@ -110,8 +121,15 @@ def _check_shapes(
             raise ValueError(
                 f"{op} takes a scale and shift of shape [{rows}, {channels}] or [{channels}], not {list(affine.shape)}"
             )
-    if residual is not None and residual.shape != shape and residual.shape != (rows, *shape[1:]):
-        raise ValueError(f"{op} takes a residual of shape {[rows, *shape[1:]]}, not {list(residual.shape)}")
+
+
+def _check_residual(op: str, x: Tensor, residual: Tensor, options: NormOptions) -> None:
+    shape, given = x.shape, residual.shape
+    if given == shape:
+        return
+    rows, padded = shape[0] * options.styles, (shape[1], *[side + 2 * options.pad for side in shape[2:]])
+    if given[1:] not in (shape[1:], padded) or (given[0] != rows and (given[0] == 0 or rows % given[0])):
+        raise ValueError(f"{op} takes a residual of shape {[rows, *shape[1:]]}, not {list(given)}")
 
 
 def _check_padding(op: str, x: Tensor, pad: int, padding_mode: str) -> None:
@@ -121,3 +139,26 @@ def _check_padding(op: str, x: Tensor, pad: int, padding_mode: str) -> None:
     most = min(x.shape[2], x.shape[3]) - (padding_mode == "reflect")
     if padding_mode in ("reflect", "circular") and pad > most:
         raise ValueError(f"{padding_mode} padding of a {x.shape[2]}x{x.shape[3]} map is at most {most}, not {pad}")
+
+
+def _samples(norm: Callable[..., Tensor], generator: torch.Generator) -> Iterator[Sample]:
+    """Each compiled kernel, on maps that take one block, a cluster of them, and separate launches."""
+
+    def call(pad: int, x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor) -> Tensor:
+        return norm(x, gamma, beta, residual=residual, activation="leaky_relu", negative_slope=0.9, pad=pad)
+
+    last, planar = torch.channels_last, torch.contiguous_format
+    cases = [
+        (dtype, *case)
+        for dtype in KERNEL_DTYPES
+        for case in (((2, 16, 18, 21), last, 1), ((2, 3, 24, 40), planar, 0), ((2, 5, 7, 9), planar, 2))
+    ]
+    cases += [(torch.float32, (1, 8, 100, 90), last, 1)]
+    for dtype, shape, layout, pad in cases:
+        x, residual = (torch.randn(shape, generator=generator).add(1).to(dtype, memory_format=layout) for _ in range(2))
+        gamma, beta = torch.randn((2, *shape[:2]), generator=generator)
+        yield Sample(partial(call, pad), (x, gamma, beta, residual))
+
+
+for _function in (adain, instance_norm, sample_norm):
+    Op(_function.__name__, {"cuda": "cuda", "cpu": "cpu"}, partial(_samples, _function))

@@ -21,21 +21,30 @@ class NormOptions(NamedTuple):
     styles: int = 1  # output samples for each input sample
 
 
+def is_channels_last(x: Tensor) -> bool:
+    """Unlike `is_contiguous`, also true of a slice of a channels-last tensor, and defined for three axes."""
+    return x.stride(1) < x.stride(-1)
+
+
 def pad2d(x: Tensor, pad: int, padding_mode: str) -> Tensor:
     """`F.pad` on all four sides, under the mode names of `nn.Conv2d`, keeping dtype and channels-last."""
     if pad == 0:
         return x
     padded = F.pad(x, (pad,) * 4, mode="constant" if padding_mode == "zeros" else padding_mode).to(x.dtype)
-    return padded.contiguous(memory_format=torch.channels_last) if x.stride(1) < x.stride(3) else padded
+    return padded.contiguous(memory_format=torch.channels_last) if is_channels_last(x) else padded
 
 
 def repeat_samples(x: Tensor, times: int) -> Tensor:
     """`repeat_interleave` along the batch, keeping channels-last."""
     if times == 1:
         return x
-    if x.stride(1) < x.stride(-1):
+    if is_channels_last(x):
         return x.movedim(1, -1).repeat_interleave(times, 0).movedim(-1, 1)
     return x.repeat_interleave(times, 0)
+
+
+def add_residual(y: Tensor, residual: Tensor) -> Tensor:
+    return y + repeat_samples(residual, y.shape[0] // residual.shape[0] if y.shape[0] else 1)
 
 
 def norm_reference(
@@ -50,10 +59,13 @@ def norm_reference(
         y = y + beta.to(y.dtype)[over_pixels]
     if options.slope != 1:
         y = F.leaky_relu(y, options.slope) if options.slope else F.relu(y)
+    if residual is not None and residual.shape[-1] != y.shape[-1]:  # it is padded already
+        return add_residual(pad2d(y, options.pad, options.padding_mode), residual).to(x.dtype)
     if residual is not None:
-        y = y + (residual if residual.shape[0] == y.shape[0] else repeat_samples(residual, options.styles))
-    # The activations' derivatives read their own output, which the caller is free to overwrite.
-    return pad2d(y.to(x.dtype, copy=options.slope == 0 and residual is None), options.pad, options.padding_mode)
+        y = add_residual(y, residual)
+    # ReLU's derivative reads its output, which the caller is free to overwrite.
+    y = y.to(x.dtype, copy=options.slope == 0 and residual is None and not options.pad)
+    return pad2d(y, options.pad, options.padding_mode)
 
 
 def _standardise(x: Tensor, options: NormOptions) -> Tensor:

@@ -1,11 +1,17 @@
 """The residual block of MUNIT, HIT and CycleGAN, with its padding written by the norms."""
 
+from collections.abc import Iterator
+from functools import partial
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.arguments import check_padding_mode
+from hitfast.ops.dispatch import Op
 from hitfast.ops.norm import adain
-from hitfast.ops.norm_reference import pad2d, repeat_samples
+from hitfast.ops.norm_reference import pad2d
+from hitfast.ops.selfcheck import Sample
 
 
 def adain_resblock(
@@ -43,10 +49,8 @@ def adain_resblock(
     check_padding_mode(padding_mode)
     reach = w1.shape[-1] // 2
     halo, conv_padding = (0, reach) if padding_mode == "zeros" else (reach, 0)
-    if padded_input and halo:
-        padded, x = x, x[..., halo:-halo, halo:-halo]
-    else:
-        padded = pad2d(x, halo, padding_mode)
+    padded = x if padded_input else pad2d(x, halo, padding_mode)
+    skip = padded if padded_output else _interior(x, halo) if padded_input and halo else x
     hidden = adain(
         F.conv2d(padded, w1, padding=conv_padding),
         gamma1,
@@ -63,12 +67,17 @@ def adain_resblock(
         F.conv2d(hidden, w2, padding=conv_padding),
         gamma2,
         beta2,
-        residual=repeat_samples(x, styles_per_sample),
+        residual=skip,
         eps=eps,
         scale_offset=scale_offset,
         pad=halo if padded_output else 0,
         padding_mode=padding_mode,
     )
+
+
+def _interior(x: Tensor, halo: int) -> Tensor:
+    # The backward of two slices fills two buffers and loses channels-last, which costs more than one cropped copy.
+    return F.pad(x, (-halo,) * 4) if x.requires_grad else x[..., halo:-halo, halo:-halo]
 
 
 def _check_weights(x: Tensor, w1: Tensor, w2: Tensor) -> None:
@@ -80,3 +89,15 @@ def _check_weights(x: Tensor, w1: Tensor, w2: Tensor) -> None:
             f"adain_resblock takes weights [M, {channels}, k, k] and [{channels}, M, k, k] with k odd, "
             f"not {list(w1.shape)} and {list(w2.shape)}"
         )
+
+
+def _samples(generator: torch.Generator) -> Iterator[Sample]:
+    draw = partial(torch.randn, generator=generator)
+    x = draw(2, 8, 9, 10).contiguous(memory_format=torch.channels_last)
+    # cuDNN may round to TF32, which would flip some signs under an activation and blur the comparison.
+    block = partial(adain_resblock, activation=None, styles_per_sample=2, padded_output=True)
+    inputs = (x, *draw(2, 8, 8, 3, 3), *draw(3, 4, 8))
+    yield Sample(lambda *tensors: block(*tensors[:4], None, *tensors[4:]), inputs, tolerance=5e-3)
+
+
+Op("adain_resblock", {}, _samples)

@@ -1,0 +1,314 @@
+// The norm family on the CPU, in float32, forward and backward.
+//
+// A thread sums a tile and maps it at once, while it is still in cache. Only when threads must share a channel, or
+// channels share their statistics, do all the sums come first. The inner loops run over whatever is contiguous: a
+// pixel's channels, or a row of one channel.
+#include <omp.h>
+
+#include "norm_binding.h"
+
+// The loader picks the widest clone that the processor runs.
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#define FOR_EACH_VECTOR_WIDTH __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && !defined(__clang__)
+#define FOR_EACH_VECTOR_WIDTH __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_VECTOR_WIDTH __attribute__((flatten))
+#endif
+
+namespace hitfast {
+namespace {
+
+constexpr int kLanes = 64;                    // channels of a channels-last tile; partial sums of a planar one
+constexpr int kRunsPerFlush = 32;             // float32 sums this short lose next to nothing
+constexpr int64_t kElementsPerThread = 16384;  // fewer are not worth waking a thread for
+
+enum class Phase { kFused, kSum, kApply };
+
+struct Job {
+  const NormParams& p;
+  int tile_channels, groups, chunks, chunk_pixels;
+  Sums* parts;         // [samples, channels, chunks], between the two phases
+  Sums* sample_sums;   // [samples], if channels share their statistics
+};
+
+float gamma_of(const NormParams& p, int sample, int channel) {
+  return p.gamma.data ? p.scale_offset + static_cast<const float*>(p.gamma.data)[p.gamma.index(sample, channel)] : 1;
+}
+
+template <bool kChannelsLast, bool kBackward>
+class Tile {
+  static constexpr int kWidth = kChannelsLast ? kLanes : 1;
+
+  const Job& job;
+  const NormParams& p;
+  int sample, chunk, first_channel, channels, start, stop;
+  MapView second;  // backward: the gradient, folded if it has a halo to fold
+  Sums sums[kWidth];
+  alignas(64) float mean[kWidth], scale[kWidth], shift[kWidth], grad_slope[kWidth], grad_shift[kWidth];
+
+ public:
+  Tile(const Job& job, int64_t index) : job(job), p(job.p), second(p.second) {
+    chunk = index % job.chunks;
+    first_channel = index / job.chunks % job.groups * job.tile_channels;
+    sample = index / job.chunks / job.groups;
+    channels = std::min(job.tile_channels, p.channels - first_channel);
+    start = chunk * job.chunk_pixels;
+    stop = std::min(start + job.chunk_pixels, p.height * p.width);
+    // x's gradient has room for the folded one, and is computed from it in place.
+    if (kBackward && p.residual_grad.data) second = p.residual_grad;
+    else if (kBackward && p.pad && p.reflect) second = p.out;
+  }
+
+  void run(Phase phase) {
+    const int64_t entry = int64_t(sample) * p.channels + first_channel;
+    if (phase != Phase::kApply) {
+      if (second.data != p.second.data) fold_gradient();
+      for (int k = 0; kBackward && k < channels; ++k) keep(k, coefficients(k, p.statistics[entry + k]));
+      sum();
+    }
+    for (int k = 0; k < channels; ++k) {
+      Sums* parts = job.parts + (phase == Phase::kFused ? 0 : (entry + k) * job.chunks);
+      if (phase == Phase::kSum) parts[chunk] = sums[k];
+      if (phase == Phase::kApply) sums[k] = add_up<kBackward>(job.chunks, [&](int i) { return parts[i]; });
+      if (phase != Phase::kSum) finish(k, p.statistics[entry + k]);
+    }
+    if (phase == Phase::kSum) return;
+    if (kBackward) apply_backward();
+    else if (second.data) apply_forward<true>();
+    else apply_forward<false>();
+    if (!kBackward && p.pad) write_halo();
+  }
+
+ private:
+  static constexpr int own(int i) { return kChannelsLast ? i : 0; }  // the channel of a run's element
+
+  float* origin(const MapView& view) const { return view.origin<float>(sample, first_channel); }
+
+  // body(h, w, length) for each contiguous run of at most `longest` elements.
+  template <class Body>
+  void for_each_run(int longest, Body body) const {
+    for (int h = start / p.width; h * p.width < stop; ++h) {
+      const int end = std::min(p.width, stop - h * p.width);
+      for (int w = std::max(0, start - h * p.width); w < end; w += kChannelsLast ? 1 : longest) {
+        // A constant length unrolls into whole vectors.
+        const int length = kChannelsLast ? channels : std::min(longest, end - w);
+        if (length == kLanes) body(h, w, kLanes);
+        else body(h, w, length);
+      }
+    }
+  }
+
+  // body(h, w, halo_h, halo_w, length) for each run of the interior and each place in the halo that reflects it.
+  template <class Body>
+  void for_each_reflection(Body body) const {
+    for_each_run(p.width, [&](int h, int first, int length) {
+      const int dh = mirror_offset(h, p.height, p.pad), end = first + (kChannelsLast ? 1 : length);
+      if (dh) body(h, first, h + dh, first, length);
+      for (const int edge : {1, p.width - 1 - p.pad}) {
+        for (int w = std::max(first, edge); w < std::min(end, edge + p.pad); ++w) {
+          const int halo_w = w + mirror_offset(w, p.width, p.pad);
+          body(h, w, h, halo_w, channels);
+          if (dh) body(h, w, h + dh, halo_w, channels);
+        }
+      }
+    });
+  }
+
+  void fold_gradient() const {
+    const float* grad = origin(p.second);
+    float* folded = origin(second);
+    for_each_run(p.width, [&](int h, int w, int length) {
+      const float* from = grad + p.second.offset(h, w);
+      float* to = folded + second.offset(h, w);
+#pragma omp simd
+      for (int i = 0; i < length; ++i) to[i] = from[i];
+    });
+    if (!p.pad || !p.reflect) return;
+    for_each_reflection([&](int h, int w, int halo_h, int halo_w, int length) {
+      const float* from = grad + p.second.offset(halo_h, halo_w);
+      float* to = folded + second.offset(h, w);
+#pragma omp simd
+      for (int i = 0; i < length; ++i) to[i] += from[i];
+    });
+  }
+
+  void write_halo() const {
+    float* y = origin(p.out);
+    const bool reflect = p.reflect;
+    for_each_reflection([&](int h, int w, int halo_h, int halo_w, int length) {
+      const float* from = y + p.out.offset(h, w);
+      float* to = y + p.out.offset(halo_h, halo_w);
+#pragma omp simd
+      for (int i = 0; i < length; ++i) to[i] = reflect ? from[i] : 0;
+    });
+  }
+
+  // The mean of up to 16 values spread over the tile: even an outlier among them leaves it near enough to the mean.
+  void choose_pivots(const float* x) {
+    const int count = std::min(16, stop - start), spacing = (stop - start) / count;
+    const auto at = [&](int pixel) { return x + p.x.offset(pixel / p.width, pixel % p.width); };
+    const float* leading = at(start);
+    for (int k = 0; k < channels; ++k) mean[own(k)] = 0;
+    for (int n = 1; n < count; ++n) {
+      const float* values = at(start + n * spacing);
+#pragma omp simd
+      for (int k = 0; k < channels; ++k) mean[own(k)] += values[k] - leading[k];
+    }
+    for (int k = 0; k < channels; ++k) mean[own(k)] = leading[k] + mean[own(k)] / count;
+  }
+
+  void sum() {
+    const float *x_origin = origin(p.x), *grad_origin = origin(second), slope = p.slope;
+    if (!kBackward) choose_pivots(x_origin);
+    alignas(64) float first[kLanes] = {}, other[kLanes] = {};
+    alignas(64) double first_total[kLanes] = {}, other_total[kLanes] = {};
+    int runs = 0;
+    const auto flush = [&] {
+      for (int i = 0; i < kLanes; ++i) first_total[i] += first[i], other_total[i] += other[i], first[i] = other[i] = 0;
+    };
+    for_each_run(kLanes, [&](int h, int w, int length) {
+      const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
+#pragma omp simd
+      for (int i = 0; i < length; ++i) {
+        const float centred = x[i] - mean[own(i)];
+        const float term = kBackward ? gated(grad[i], centred * scale[own(i)] + shift[own(i)], slope) : centred;
+        first[i] += term, other[i] += term * centred;
+      }
+      if (++runs % kRunsPerFlush == 0) flush();
+    });
+    flush();
+    if (!kChannelsLast) {
+      double a = 0, b = 0;
+#pragma omp simd reduction(+ : a, b)
+      for (int i = 0; i < kLanes; ++i) a += first_total[i], b += other_total[i];
+      first_total[0] = a, other_total[0] = b;
+    }
+    for (int k = 0; k < channels; ++k) {
+      sums[own(k)] = {kBackward ? 0 : mean[own(k)], float(stop - start), float(first_total[k]), float(other_total[k])};
+    }
+  }
+
+  Coefficients coefficients(int k, Statistics statistics) const {
+    const int channel = first_channel + k;
+    const float beta = p.beta.data ? static_cast<const float*>(p.beta.data)[p.beta.index(sample, channel)] : 0;
+    return coefficients_of(statistics, gamma_of(p, sample, channel), beta);
+  }
+
+  void keep(int k, Coefficients c) {
+    mean[k] = c.mean, scale[k] = c.scale, shift[k] = c.shift, grad_slope[k] = c.grad_slope, grad_shift[k] = c.grad_shift;
+  }
+
+  void store(const ChannelView& view, int k, float value) const {
+    if (view.data && chunk == 0) static_cast<float*>(view.data)[view.index(sample, first_channel + k)] = value;
+  }
+
+  void finish(int k, Statistics& saved) {
+    const Sums weighted = kBackward ? sums[k].times(gamma_of(p, sample, first_channel + k)) : sums[k];
+    const Sums group = p.per_sample ? job.sample_sums[sample] : weighted;
+    const Statistics statistics = kBackward ? saved : statistics_of(group, p);
+    Coefficients c = coefficients(k, statistics);
+    if (kBackward) {
+      complete_for_backward(c, group, statistics);
+      store(p.gamma_grad, k, standardised_sum(sums[k], statistics));
+      store(p.beta_grad, k, sums[k].first);
+    } else if (chunk == 0) {
+      saved = statistics;
+    }
+    keep(k, c);
+  }
+
+  template <bool kResidual>
+  void apply_forward() const {
+    const float *x_origin = origin(p.x), *residual_origin = origin(second), slope = p.slope;
+    float* y_origin = origin(p.out);
+    for_each_run(p.width, [&](int h, int w, int length) {
+      const float *x = x_origin + p.x.offset(h, w), *residual = residual_origin + second.offset(h, w);
+      float* y = y_origin + p.out.offset(h, w);
+#pragma omp simd
+      for (int i = 0; i < length; ++i) {
+        const float preactivation = (x[i] - mean[own(i)]) * scale[own(i)] + shift[own(i)];
+        y[i] = gated(preactivation, preactivation, slope) + (kResidual ? residual[i] : 0);
+      }
+    });
+  }
+
+  void apply_backward() const {
+    const float *x_origin = origin(p.x), *grad_origin = origin(second), slope = p.slope;
+    float* out_origin = origin(p.out);
+    for_each_run(p.width, [&](int h, int w, int length) {
+      const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
+      float* out = out_origin + p.out.offset(h, w);
+#pragma omp simd
+      for (int i = 0; i < length; ++i) {
+        const int k = own(i);
+        const float centred = x[i] - mean[k], g = gated(grad[i], centred * scale[k] + shift[k], slope);
+        out[i] = g * scale[k] + (centred * grad_slope[k] + grad_shift[k]);
+      }
+    });
+  }
+};
+
+FOR_EACH_VECTOR_WIDTH void run_tile(const Job& job, int64_t index, Phase phase) {
+  if (job.p.channels_last && job.p.backward) Tile<true, true>(job, index).run(phase);
+  else if (job.p.channels_last) Tile<true, false>(job, index).run(phase);
+  else if (job.p.backward) Tile<false, true>(job, index).run(phase);
+  else Tile<false, false>(job, index).run(phase);
+}
+
+// In two levels, which keeps the float32 sums short.
+template <bool kBackward>
+Sums sum_over_sample(const Job& job, int sample) {
+  return add_up<kBackward>(job.p.channels, [&](int channel) {
+    const Sums* parts = job.parts + (int64_t(sample) * job.p.channels + channel) * job.chunks;
+    const Sums total = add_up<kBackward>(job.chunks, [&](int i) { return parts[i]; });
+    return kBackward ? total.times(gamma_of(job.p, sample, channel)) : total;
+  });
+}
+
+void run(Call&, const NormParams& p) {
+  for (const Dtype dtype : {p.dtype, p.gamma.dtype, p.beta.dtype, p.gamma_grad.dtype, p.beta_grad.dtype}) {
+    require(dtype == Dtype::kFloat32, "the CPU norm takes float32");
+  }
+  const int pixels = p.height * p.width, tile_channels = p.channels_last ? kLanes : 1;
+  const int64_t entries = int64_t(p.samples) * p.channels;
+  const int threads = int(std::clamp<int64_t>(entries * pixels / kElementsPerThread, 1, omp_get_max_threads()));
+  const int groups = ceil_div(p.channels, tile_channels);
+  const int64_t strips = int64_t(p.samples) * groups;
+  const bool balanced = strips % threads == 0 || strips >= 4 * threads;
+  const int chunk_pixels = balanced ? pixels : ceil_div(pixels, threads), chunks = ceil_div(pixels, chunk_pixels);
+  const bool fused = chunks == 1 && !p.per_sample;
+
+  std::vector<Sums> parts(fused ? 0 : entries * chunks), sample_sums(p.per_sample ? p.samples : 0);
+  const Job job{p, tile_channels, groups, chunks, chunk_pixels, parts.data(), sample_sums.data()};
+  // Always the whole team or none of it: OpenMP ends and restarts threads when a team's size changes.
+#pragma omp parallel if (threads > 1)
+  {
+#pragma omp for schedule(static)
+    for (int64_t tile = 0; tile < strips * chunks; ++tile) run_tile(job, tile, fused ? Phase::kFused : Phase::kSum);
+    if (p.per_sample) {
+#pragma omp for schedule(static)
+      for (int n = 0; n < p.samples; ++n) {
+        sample_sums[n] = p.backward ? sum_over_sample<true>(job, n) : sum_over_sample<false>(job, n);
+      }
+    }
+    if (!fused) {
+#pragma omp for schedule(static) nowait
+      for (int64_t tile = 0; tile < strips * chunks; ++tile) run_tile(job, tile, Phase::kApply);
+    }
+  }
+}
+
+std::string describe(int) {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512f") ? "OpenMP, AVX-512" : __builtin_cpu_supports("avx2") ? "OpenMP, AVX2" : "OpenMP, SSE2";
+#else
+  return "OpenMP";
+#endif
+}
+
+const Export norm_export("cpu_norm", norm<run>);
+const Description build("cpu_build", describe);
+
+}  // namespace
+}  // namespace hitfast

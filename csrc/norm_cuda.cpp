@@ -1,0 +1,29 @@
+#include "norm_binding.h"
+#include "norm_plan.h"
+
+namespace hitfast {
+namespace {
+
+void run(Call& call, const NormParams& params) {
+  const NormPlan plan = plan_norm(shape_of(params), device_info(call.stream.device));
+  require(plan.blocks <= INT_MAX, "a norm's operand needs too many blocks");
+  void* workspace = plan.workspace_bytes ? call.workspace(plan.workspace_bytes) : nullptr;
+  launch_norm(params, plan, static_cast<Sums*>(workspace), call.stream);
+}
+
+// The plan for a shape, which need not fit in memory.
+Values describe_plan(Call& call, int64_t samples, int64_t channels, int64_t pixels, int element_bytes, int vector,
+                     int operands, bool channels_last, bool per_sample) {
+  const NormShape shape{samples, channels, pixels, element_bytes, vector, operands, channels_last, per_sample};
+  const NormPlan plan = plan_norm(shape, device_info(call.stream.device));
+  return {{"launches", plan.fused ? 1 : 2 + plan.merge}, {"blocks", plan.blocks},
+          {"tile_channels", plan.tile_channels},         {"groups", plan.groups},
+          {"chunks", plan.chunks},                       {"chunk_steps", plan.chunk_steps},
+          {"items", plan.items},                         {"shared_bytes", plan.shared_bytes}};
+}
+
+const Export norm_export("cuda_norm", norm<run>);
+const Export plan_export("cuda_norm_plan", describe_plan);
+
+}  // namespace
+}  // namespace hitfast

@@ -1,0 +1,350 @@
+// The norm family on the GPU, forward and backward.
+//
+// A block copies its tile to shared memory once, reduces it, and maps it from there, so device memory sees each
+// operand once. The chunks of a channel meet through a cluster. Where they are too many for one, the same kernel runs
+// twice: to write each tile's sums, and to apply their total. All sums are added in a fixed order.
+#include "device.cuh"
+#include "launch.cuh"
+#include "norm_plan.h"
+
+namespace hitfast {
+namespace {
+
+enum class Phase { kFused, kSum, kApply };
+
+struct Tiling {
+  Phase phase;
+  Divisor chunks, groups, row_steps;  // row_steps: accesses along one row of the image
+  int lanes, rows;                    // threads across the tile's columns, and down each; powers of two
+  int row_bits;                       // the bits of threadIdx.x that number the row; the others number the lane
+  int tile_channels, steps, chunk_steps, items, slots;
+  int skew;
+  Sums* parts;  // [samples, channels, part_count]
+  int part_count;
+};
+
+// Sums::add for a whole warp, of part(0) ... part(count - 1). Every lane gets the total.
+template <bool kBackward, class Part>
+__device__ __forceinline__ Sums warp_add_up(int count, Part part) {
+  Sums total = part(0).template empty_total<kBackward>();
+#pragma unroll 4
+  for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) total.add<kBackward>(part(i));
+  return {total.pivot, warp_sum(total.count), warp_sum(total.first), warp_sum(total.second)};
+}
+
+// One thread's view of its block's tile. An access is kVector elements, which belong to kChannels channels.
+template <class T, int kVector, int kChannels, bool kBackward>
+class Tile {
+  using Vector = Packed<T, kVector>;
+  struct Position { int h, w; };
+
+  const NormParams& p;
+  const Tiling& t;
+  int sample, chunk, first_channel;
+  int column;           // this thread's first channel, within the tile
+  int row, start;       // its place in the column, and the chunk's first step
+  int items;            // its accesses
+  Vector *xs, *seconds; // its staged operands, kNormThreads apart
+  Sums *warp_sums, *tile_sums;
+  Coefficients* coefficients;
+
+ public:
+  __device__ __forceinline__ Tile(const NormParams& params, const Tiling& tiling) : p(params), t(tiling) {
+    // Applying runs backwards, to begin with the tiles that summing left in L2.
+    const int block = t.phase == Phase::kApply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const int strip = t.chunks.quotient(block);
+    sample = t.groups.quotient(strip);
+    chunk = block - strip * t.chunks.value;
+    first_channel = (strip - sample * t.groups.value) * t.tile_channels;
+    column = gather_bits(threadIdx.x, ~t.row_bits) * kChannels;
+    row = gather_bits(threadIdx.x, t.row_bits);
+    start = chunk * t.chunk_steps;
+
+    const int length = first_channel + column < p.channels ? max(0, min(t.chunk_steps, t.steps - start)) : 0;
+    const int whole = length >> __popc(t.row_bits);
+    items = whole + (step(whole) < length);
+
+    const int slab = t.items * kNormThreads;
+    xs = shared_memory<Vector>() + threadIdx.x;
+    seconds = xs + slab;
+    warp_sums = reinterpret_cast<Sums*>(shared_memory<Vector>() + (p.second.data ? 2 : 1) * slab);
+    tile_sums = warp_sums + t.slots * t.tile_channels;
+    coefficients = reinterpret_cast<Coefficients*>(tile_sums + t.tile_channels);
+  }
+
+  // The first threads each also own one channel of the tile, and do its scalar work while the copies are in flight.
+  __device__ __forceinline__ void run() {
+    stage();
+    const int channel = first_channel + threadIdx.x;
+    const bool owner = threadIdx.x < t.tile_channels && channel < p.channels;
+    const int64_t entry = int64_t(sample) * p.channels + channel;
+    const bool clustered = t.phase == Phase::kFused && t.chunks.value > 1;
+
+    float gamma = 0, beta = 0;
+    Statistics statistics{};
+    if (owner) {
+      gamma = gamma_of(channel);
+      if (p.beta.data) beta = load_float(p.beta.data, p.beta.dtype, p.beta.index(sample, channel));
+      if (kBackward) statistics = p.statistics[entry];
+      if (kBackward) coefficients[threadIdx.x] = coefficients_of(statistics, gamma, beta);
+    }
+
+    Sums own{};
+    if (t.phase == Phase::kApply) {
+      if (owner) own = add_up<kBackward>(t.part_count, [&](int i) { return t.parts[entry * t.part_count + i]; });
+    } else {
+      if (kBackward) __syncthreads();
+      sum_within_warps();
+      __syncthreads();
+      if (owner) own = add_up<kBackward>(t.slots, [&](int i) { return warp_sums[i * t.tile_channels + threadIdx.x]; });
+      if (t.phase == Phase::kSum) {
+        if (owner) t.parts[entry * t.part_count + chunk] = own;
+        return;
+      }
+      if (clustered) own = sum_over_cluster(own, owner);
+    }
+
+    Sums group = kBackward ? own.times(gamma) : own;
+    if (p.per_sample && threadIdx.x / kWarpSize * kWarpSize < t.tile_channels) group = sum_over_sample();
+    if (owner && kBackward) {
+      complete_for_backward(coefficients[threadIdx.x], group, statistics);
+      if (chunk == 0) store(p.gamma_grad, channel, standardised_sum(own, statistics));
+      if (chunk == 0) store(p.beta_grad, channel, own.first);
+    } else if (owner) {
+      statistics = statistics_of(group, p);
+      coefficients[threadIdx.x] = coefficients_of(statistics, gamma, beta);
+      if (chunk == 0) p.statistics[entry] = statistics;
+    }
+    __syncthreads();
+
+    apply();
+    if (clustered) cluster_wait();  // shared memory must outlive the peers' reads
+  }
+
+ private:
+  // The bits of `value` under a mask that is one run of ones, or none.
+  __device__ __forceinline__ static int gather_bits(unsigned value, unsigned mask) {
+    return (value & mask) >> (__ffs(mask) - 1);
+  }
+
+  // The skew walks a thread across the image's columns, so that none is left with a whole border to fold.
+  __device__ __forceinline__ int step(int item) const { return item * t.rows + ((row + item * t.skew) & (t.rows - 1)); }
+
+  __device__ __forceinline__ Position position(int item) const {
+    const int index = start + step(item), h = t.row_steps.quotient(index);
+    return {h, int(index - h * t.row_steps.value) * (kVector / kChannels)};
+  }
+
+  __device__ __forceinline__ T* origin(const MapView& view) const {
+    return view.origin<T>(sample, first_channel + column);
+  }
+
+  __device__ __forceinline__ static Vector& at(T* origin, const MapView& view, int h, int w) {
+    return *reinterpret_cast<Vector*>(origin + view.offset(h, w));
+  }
+
+  // Planar vectors are not used with a halo, which would break their alignment.
+  __device__ __forceinline__ Position mirrors(Position where) const {
+    if (kChannels != kVector || p.pad == 0) return {0, 0};
+    return {mirror_offset(where.h, p.height, p.pad), mirror_offset(where.w, p.width, p.pad)};
+  }
+
+  __device__ __forceinline__ float gamma_of(int channel) const {
+    return p.gamma.data ? p.scale_offset + load_float(p.gamma.data, p.gamma.dtype, p.gamma.index(sample, channel)) : 1;
+  }
+
+  __device__ __forceinline__ void store(const ChannelView& view, int channel, float value) const {
+    if (view.data) store_float(view.data, view.dtype, view.index(sample, channel), value);
+  }
+
+  // A thread reads back only what it staged itself, so the slab needs no barrier.
+  __device__ __forceinline__ void stage() {
+    T *x = origin(p.x), *second = origin(p.second);
+    const bool wants_second = kBackward || (p.second.data && t.phase != Phase::kSum);
+    unsigned to_fold = 0;
+#pragma unroll 4
+    for (int item = 0; item < items; ++item) {
+      const Position where = position(item), mirror = mirrors(where);
+      copy_async(xs + item * kNormThreads, &at(x, p.x, where.h, where.w));
+      if (kBackward && p.reflect && (mirror.h | mirror.w)) to_fold |= 1u << item;
+      else if (wants_second) copy_async(seconds + item * kNormThreads, &at(second, p.second, where.h, where.w));
+    }
+    // Last, and each lane at its own item: the waits for these loads overlap each other and the copies.
+    for (; to_fold; to_fold &= to_fold - 1) fold(second, __ffs(to_fold) - 1);
+  }
+
+  // Stages a border pixel's gradient together with that of its reflections.
+  __device__ __forceinline__ void fold(T* grad, int item) {
+    const Position where = position(item), mirror = mirrors(where);
+    const int h = where.h + mirror.h, w = where.w + mirror.w;
+    // With only one reflection these repeat two addresses, which is cheaper than a branch between the loads.
+    const Vector own = at(grad, p.second, where.h, where.w), above = at(grad, p.second, h, where.w);
+    const Vector beside = at(grad, p.second, where.h, w), corner = at(grad, p.second, h, w);
+    float folded[kVector];
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) folded[j] = own[j] + corner[j] + (mirror.h && mirror.w ? above[j] + beside[j] : 0);
+    seconds[item * kNormThreads] = Vector::of(folded);
+  }
+
+  __device__ __forceinline__ void sum_within_warps() {
+    Sums sums[kChannels];
+    Coefficients c[kChannels];
+    wait_for_copies();
+    const Vector leading = items ? xs[0] : Vector{};
+#pragma unroll
+    for (int k = 0; k < kChannels; ++k) {
+      sums[k] = {kBackward ? 0 : leading[k], float(items * (kVector / kChannels)), 0, 0};
+      if (kBackward) c[k] = coefficients[column + k];
+    }
+#pragma unroll 2
+    for (int item = 0; item < items; ++item) {
+      const Vector x = xs[item * kNormThreads], grad = kBackward ? seconds[item * kNormThreads] : x;
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) {
+        const int k = j % kChannels;
+        const float centred = x[j] - (kBackward ? c[k].mean : sums[k].pivot);
+        const float term = kBackward ? gated(grad[j], centred * c[k].scale + c[k].shift, p.slope) : centred;
+        sums[k].first += term;
+        sums[k].second += term * centred;
+      }
+    }
+
+    // The lanes of a column adopt their leader's mean as their pivot, after which their sums simply add.
+    const int lane = threadIdx.x % kWarpSize, across = t.row_bits % kWarpSize, leader = lane & ~across;
+    float count = sums[0].count;
+    if (!kBackward) {
+      const float share = __fdividef(1, fmaxf(count, 1));
+#pragma unroll
+      for (int k = 0; k < kChannels; ++k) {
+        sums[k] = sums[k].about(__shfl_sync(kWholeWarp, sums[k].pivot + sums[k].first * share, leader));
+      }
+    }
+    for (int bits = across; bits; bits &= bits - 1) {
+      const int offset = bits & -bits;
+      count += __shfl_xor_sync(kWholeWarp, count, offset);
+#pragma unroll
+      for (int k = 0; k < kChannels; ++k) {
+        sums[k].first += __shfl_xor_sync(kWholeWarp, sums[k].first, offset);
+        sums[k].second += __shfl_xor_sync(kWholeWarp, sums[k].second, offset);
+      }
+    }
+    if (lane != leader) return;
+    Sums* slot = warp_sums + (row >> __popc(across)) * t.tile_channels + column;
+#pragma unroll
+    for (int k = 0; k < kChannels; ++k) slot[k] = {sums[k].pivot, count, sums[k].first, sums[k].second};
+  }
+
+  __device__ __forceinline__ Sums sum_over_cluster(Sums own, bool owner) {
+    Sums* mine = tile_sums + threadIdx.x;
+    if (owner) *mine = own;
+    cluster_arrive();
+    cluster_wait();
+    if (owner) own = add_up<kBackward>(t.chunks.value, [&](int rank) { return *cluster_peer(mine, rank); });
+    cluster_arrive();  // waited for only at the end
+    return own;
+  }
+
+  __device__ __forceinline__ Sums sum_over_sample() const {
+    const int count = p.channels * t.part_count;
+    const Sums* parts = t.parts + int64_t(sample) * count;
+    return warp_add_up<kBackward>(
+        count, [&](int i) { return kBackward ? parts[i].times(gamma_of(i / t.part_count)) : parts[i]; });
+  }
+
+  __device__ __forceinline__ void apply() {
+    Coefficients c[kChannels];
+#pragma unroll
+    for (int k = 0; k < kChannels; ++k) c[k] = coefficients[column + k];
+    T *out = origin(p.out), *residual_grad = origin(p.residual_grad);
+    wait_for_copies();
+#pragma unroll 1
+    for (int item = 0; item < items; ++item) {
+      const Vector x = xs[item * kNormThreads];
+      const Vector second = kBackward || p.second.data ? seconds[item * kNormThreads] : Vector{};
+      float values[kVector];
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) {
+        const Coefficients& k = c[j % kChannels];
+        const float centred = x[j] - k.mean, preactivation = centred * k.scale + k.shift;
+        if (kBackward) values[j] = gated(second[j], preactivation, p.slope) * k.scale + (centred * k.grad_slope + k.grad_shift);
+        else values[j] = gated(preactivation, preactivation, p.slope) + second[j];
+      }
+      const Position where = position(item);
+      const Vector result = Vector::of(values);
+      at(out, p.out, where.h, where.w) = result;
+      if (!kBackward) write_halo(out, where, p.reflect ? result : Vector{});
+      else if (p.residual_grad.data) at(residual_grad, p.residual_grad, where.h, where.w) = second;
+    }
+  }
+
+  __device__ __forceinline__ void write_halo(T* out, Position where, Vector value) const {
+    const Position mirror = mirrors(where);
+    if (mirror.h) at(out, p.out, where.h + mirror.h, where.w) = value;
+    if (mirror.w) at(out, p.out, where.h, where.w + mirror.w) = value;
+    if (mirror.h && mirror.w) at(out, p.out, where.h + mirror.h, where.w + mirror.w) = value;
+  }
+};
+
+// Three blocks of 64 KB slabs fill a Hopper multiprocessor, so the registers must allow three too.
+template <class T, int kVector, int kChannels, bool kBackward>
+__global__ void __launch_bounds__(kNormThreads, 3)
+    norm_kernel(const __grid_constant__ NormParams params, const __grid_constant__ Tiling tiling) {
+  Tile<T, kVector, kChannels, kBackward>(params, tiling).run();
+}
+
+constexpr int kMergeWarps = 4;
+
+// A warp adds up the chunks of one channel.
+template <bool kBackward>
+__global__ void __launch_bounds__(kMergeWarps * kWarpSize)
+    merge_kernel(const Sums* parts, Sums* totals, int64_t entries, int chunks) {
+  const int64_t entry = int64_t(blockIdx.x) * kMergeWarps + threadIdx.x / kWarpSize;
+  if (entry >= entries) return;
+  const Sums total = warp_add_up<kBackward>(chunks, [&](int i) { return parts[entry * chunks + i]; });
+  if (threadIdx.x % kWarpSize == 0) totals[entry] = total;
+}
+
+template <class T, bool kBackward>
+auto choose_kernel(bool wide, bool channels_last) {
+  constexpr int kWide = 16 / sizeof(T);
+  if (!wide) return norm_kernel<T, 1, 1, kBackward>;
+  return channels_last ? norm_kernel<T, kWide, kWide, kBackward> : norm_kernel<T, kWide, 1, kBackward>;
+}
+
+Tiling tiling_of(const NormParams& p, const NormPlan& plan) {
+  const int row_steps = p.channels_last ? p.width : p.width / plan.vector;
+  Tiling t{};
+  t.chunks = Divisor(plan.chunks), t.groups = Divisor(plan.groups), t.row_steps = Divisor(row_steps);
+  t.lanes = plan.lanes, t.rows = kNormThreads / plan.lanes;
+  t.row_bits = (t.rows - 1) * (p.channels_last ? t.lanes : 1);  // neighbouring threads read neighbouring memory
+  t.tile_channels = plan.tile_channels, t.steps = p.height * row_steps, t.chunk_steps = plan.chunk_steps;
+  t.items = plan.items, t.slots = plan.slots;
+  t.skew = p.backward && p.pad ? 5 : 0;
+  return t;
+}
+
+}  // namespace
+
+void launch_norm(const NormParams& p, const NormPlan& plan, Sums* workspace, Stream stream) {
+  void (*kernel)(NormParams, Tiling) = nullptr;
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    kernel = (p.backward ? choose_kernel<T, true> : choose_kernel<T, false>)(plan.vector > 1, p.channels_last);
+  });
+  const LaunchShape shape{unsigned(plan.blocks), kNormThreads, plan.shared_bytes, plan.fused ? plan.chunks : 1u};
+  Tiling t = tiling_of(p, plan);
+  if (plan.fused) return launch(kernel, shape, stream, p, t);
+
+  t.phase = Phase::kSum, t.parts = workspace, t.part_count = plan.chunks;
+  launch(kernel, shape, stream, p, t);
+  if (plan.merge) {
+    const int64_t entries = int64_t(p.samples) * p.channels;
+    const LaunchShape merging{unsigned(ceil_div<int64_t>(entries, kMergeWarps)), kMergeWarps * kWarpSize};
+    t.parts = workspace + entries * plan.chunks, t.part_count = 1;
+    launch(p.backward ? merge_kernel<true> : merge_kernel<false>, merging, stream, workspace, t.parts, entries, plan.chunks);
+  }
+  t.phase = Phase::kApply;
+  launch(kernel, shape, stream, p, t);
+}
+
+}  // namespace hitfast
