@@ -1,0 +1,1 @@
+"""Finding files, the category tree, decoding, and batches for training."""

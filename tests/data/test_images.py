@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+from hitfast import InputError
+from hitfast.data.files import image_files
+from hitfast.data.images import decode, square
+from tests.real_data import real_data
+from tests.tiny import picture
+
+
+def distance(a, b):
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
+@pytest.mark.parametrize("at_least", [None, 32])
+def test_a_sideways_photograph_is_turned(tmp_path, suffix, at_least):
+    upright, exif = picture(size=(300, 600)), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / f"a.{suffix}", exif=exif)
+    image, full_size = decode(tmp_path / f"a.{suffix}", at_least=at_least)
+    assert full_size == (300, 600)
+    assert image.width == (75 if at_least and suffix == "jpg" else 300)
+    assert distance(image, upright.resize(image.size)) < 4
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "pgm"])
+def test_sixteen_bits_are_scaled(tmp_path, suffix):
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(tmp_path / f"a.{suffix}")
+    assert np.array(decode(tmp_path / f"a.{suffix}").image)[0].tolist() == [[0] * 3, [100] * 3, [255] * 3]
+
+
+def test_transparency_is_laid_over_white():
+    palette = Image.new("P", (1, 1))
+    palette.info["transparency"] = 0
+    assert decode(palette).image.getpixel((0, 0)) == (255, 255, 255)
+    assert decode(Image.new("RGBA", (1, 1), (255, 0, 0, 128))).image.getpixel((0, 0)) == (255, 127, 127)
+
+
+def test_square_keeps_the_centre_undistorted():
+    wide = Image.new("RGB", (300, 100), "red")
+    wide.paste("blue", (90, 0, 210, 100))
+    assert (square(wide, 32) == torch.tensor([0, 0, 255])).all()
+
+
+def test_a_bright_signed_tensor_takes_its_range():
+    bright = torch.full((3, 2, 2), 0.6)
+    assert decode(bright).image.getpixel((0, 0)) == (153,) * 3
+    assert decode(bright, value_range=(-1, 1)).image.getpixel((0, 0)) == (204,) * 3
+    for values in (bright * 255, bright * torch.nan):
+        with pytest.raises(InputError, match="values run from"):
+            decode(values)
+
+
+def test_unreadable_files_are_named(tmp_path):
+    picture(size=(200, 200)).save(tmp_path / "whole.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:1000])
+    (tmp_path / "empty.png").touch()
+    for name, cause in [("cut.jpg", "truncated"), ("empty.png", "not an image"), ("gone.png", "No such file")]:
+        with pytest.raises(InputError, match=f"{name}.*{cause}"):
+            decode(tmp_path / name)
+
+
+def test_unusual_real_files():
+    folder = real_data("odd-images")
+    images = {path: decode(path).image for path in image_files(folder)}
+    assert len(images) == 50
+    assert {image.mode for image in images.values()} == {"RGB"}
+    turned = [image for path, image in images.items() if path.parent.name == "exif-orientation"]
+    assert max(distance(image, turned[0]) for image in turned) < 12
+    deep = [np.mean(image) for path, image in images.items() if path.name.endswith("0g16.png")]
+    assert 60 < min(deep) <= max(deep) < 220
