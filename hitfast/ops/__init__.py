@@ -8,6 +8,8 @@ from hitfast.ops.launch import build_info
 from hitfast.ops.norm import adain, instance_norm, sample_norm
 from hitfast.ops.paths import FallbackError, FallbackWarning, PathTaken, record_paths, reference_only, strict
 from hitfast.ops.resblock import adain_resblock
+from hitfast.ops.thin_conv import thin_conv2d
+from hitfast.ops.upsample_conv import upsample_conv2d
 
 __all__ = [
     "Diagnosis",
@@ -27,4 +29,6 @@ __all__ = [
     "reference_only",
     "sample_norm",
     "strict",
+    "thin_conv2d",
+    "upsample_conv2d",
 ]

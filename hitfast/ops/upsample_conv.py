@@ -1,0 +1,109 @@
+"""Nearest-neighbour doubling followed by a convolution, computed on the small map."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hitfast.ops.blocks import depth_to_space, space_to_depth
+from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
+
+
+def upsample_conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, padding_mode: str = "zeros", packed: bool = False
+) -> Tensor:
+    """Double `x` by nearest neighbour, then convolve it at the same size. Exact in every padding mode.
+
+    Args:
+        x: [N, C, H, W].
+        weight: [O, C / groups, k, k] with k odd.
+        packed: return [N, 4 O, H, W], each 2x2 block of the result in channels numbered (row, column, O).
+    """
+    groups = check_same_conv("upsample_conv2d", x, weight, bias, padding_mode)
+    k = weight.shape[-1]
+    if groups > 1 or k not in (3, 5) or min(x.shape[2:]) < 2:
+        y = upsample_conv2d_reference(x, weight, bias, padding_mode)
+    elif k == 3:
+        y = _as_transposed(x, weight, bias, padding_mode)
+    else:
+        y = _by_phase(x, weight, bias, padding_mode)
+        if padding_mode == "reflect":
+            y = _mend_reflected_ring(y, x, weight)
+        return in_layout_of(x, y if packed else depth_to_space(y, 2))
+    return in_layout_of(x, space_to_depth(y, 2) if packed else y)
+
+
+def upsample_conv2d_reference(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
+    return same_conv2d(F.interpolate(x, scale_factor=2), weight, bias, padding_mode)
+
+
+def _pair_sums(weight: Tensor) -> Tensor:
+    """[O, C, k + 1, k + 1]: on a doubled image, neighbouring taps that fall on one pixel add up."""
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    return F.avg_pool2d(wide, 2, stride=1, padding=1, divisor_override=1)
+
+
+def _small_map_mode(padding_mode: str) -> str:
+    """The first reflected pixel of a doubled image is the edge pixel's twin. Other modes commute with doubling."""
+    return "replicate" if padding_mode == "reflect" else padding_mode
+
+
+def _convolution_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casts and x.dtype != torch.float64 else x.dtype
+
+
+def _as_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
+    """3x3: each output pixel sees 2x2 of the small map, which is a stride-2 transposed convolution."""
+    dtype = _convolution_dtype(x)
+    taps = _pair_sums(weight).flip(2, 3).transpose(0, 1).to(dtype)
+    crop = 1
+    if padding_mode != "zeros":
+        x, crop = F.pad(x, (1, 1, 1, 1), _small_map_mode(padding_mode)), 3
+    return F.conv_transpose2d(x, taps, None if bias is None else bias.to(dtype), stride=2, padding=crop)
+
+
+def _by_phase(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
+    """5x5: each of the four pixels of an output block is a 3x3 convolution of the small map. The result is packed."""
+    dtype = _convolution_dtype(x)
+    outputs, inputs = weight.shape[:2]
+    # Odd pair sums serve a block's first row or column, even ones its second.
+    taps = _pair_sums(weight).to(dtype).reshape(outputs, inputs, 3, 2, 3, 2).flip(3, 5)
+    taps = taps.permute(3, 5, 0, 2, 4, 1).reshape(4 * outputs, 3, 3, inputs).permute(0, 3, 1, 2)
+    return same_conv2d(x, taps, None if bias is None else bias.to(dtype).repeat(4), _small_map_mode(padding_mode))
+
+
+def _mend_reflected_ring(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Turn packed `y`, computed with replicated edges, into the result for reflected ones.
+
+    Padded by two, the doubled image differs between the modes only on its outermost ring, which only the kernel's
+    outermost taps reach, and only from the result's outermost pixels.
+    """
+    height, width = x.shape[2:]
+    weight = weight.to(y.dtype)
+    # [N, C, 4, W]: rows 0, 1, H - 2 and H - 1. Then [N, C, 4, H]: those columns.
+    rows = x.index_select(2, _two_at_each_end(height, x.device))
+    columns = x.index_select(3, _two_at_each_end(width, x.device)).transpose(2, 3)
+
+    def padded(lines: Tensor, mode: str) -> Tensor:
+        return F.pad(lines.repeat_interleave(2, 3), (2, 2, 0, 0), mode)
+
+    # The corners of the ring count once, with the rows.
+    row_gap = padded(rows[:, :, 1:3], "reflect") - padded(rows[:, :, ::3], "replicate")
+    column_gap = F.pad(padded(columns[:, :, 1:3] - columns[:, :, ::3], "replicate")[..., 1:-1], (1, 1))
+    for axis, gap, taps in ((2, row_gap, weight[:, :, ::4]), (3, column_gap, weight[..., ::4].transpose(2, 3))):
+        # One group for each of the two opposite sides. [N, side, O, line, pixel of the block along the line]
+        change = F.conv1d(gap.transpose(1, 2).flatten(1, 2), taps.movedim(2, 0).flatten(0, 1), groups=2)
+        change = change.unflatten(1, (2, -1)).unflatten(3, (-1, 2))
+        # The first side is the first pixel across its blocks, the last side the second: the diagonal of (side, pixel).
+        change = torch.diag_embed(change.movedim(1, -1))
+        order = (0, 4, 3, 1, 5, 2) if axis == 2 else (0, 3, 4, 1, 2, 5)
+        ends = torch.arange(2, device=x.device) * (y.shape[axis] - 1)
+        y.index_add_(axis, ends, change.permute(order).flatten(1, 3).to(y.dtype))
+    return y
+
+
+def _two_at_each_end(length: int, device: torch.device) -> Tensor:
+    """0, 1, length - 2, length - 1, made on the device: a CUDA graph cannot hold a copy from the host."""
+    first = torch.arange(4, device=device)
+    return first + first // 2 * (length - 4)
