@@ -1,0 +1,1 @@
+"""Hierarchical image-to-image translation (Qiao, Wang, Shan and Chen, Pattern Recognition, 2023)."""

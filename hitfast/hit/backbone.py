@@ -1,0 +1,87 @@
+"""The frozen, pretrained ResNet whose features the `fast` recipe judges by."""
+
+import json
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from hitfast.errors import InputError
+
+
+class Backbone(nn.Module):
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, resnet: Any) -> None:
+        """`resnet`: a timm ResNet."""
+        super().__init__()
+        _fold_batch_norms(resnet.eval())
+        self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
+        self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4])
+        self.channels = [stage["num_chs"] for stage in resnet.feature_info[-4:]]
+        mean, std = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+        self.register_buffer("gain", 0.5 / std)
+        self.register_buffer("offset", (0.5 - mean) / std)
+        self.requires_grad_(False).eval()
+
+    def forward(self, images: Tensor, side: int, stages: int = 4) -> list[Tensor]:
+        """The outputs of the first `stages` stages, for images in [-1, 1] resized to `side`."""
+        x = torch.addcmul(self.offset, images, self.gain)
+        x = self.stem(x if x.shape[-1] == side else F.interpolate(x, side, mode="bilinear"))
+        outputs = []
+        for stage in list(self.stages)[:stages]:
+            x = stage(x)
+            outputs.append(x)
+        return outputs
+
+
+def load_backbone(source: str) -> Backbone:
+    """A timm ResNet: its name on Hugging Face, a folder with that repository's files, or ResNet-18's weights file."""
+    import timm  # takes seconds, and translating never needs it
+
+    try:
+        config_file, weights_file = _files(source)
+        config: dict[str, Any] = json.loads(config_file.read_bytes()) if config_file else {"architecture": "resnet18"}
+        statistics = {key: value for key, value in config.get("pretrained_cfg", {}).items() if key in ("mean", "std")}
+        resnet = timm.create_model(config["architecture"], num_classes=0, pretrained_cfg_overlay=statistics)
+        if not isinstance(resnet, timm.models.ResNet):
+            raise ValueError(f"{config['architecture']} is not one of timm's ResNets")
+        weights = {name: value for name, value in load_file(weights_file).items() if not name.startswith("fc.")}
+        resnet.load_state_dict(weights)
+    except Exception as error:  # the hub's client, safetensors and timm each have errors of their own
+        cause = str(error).strip().partition("\n")[0].rstrip(".: ")
+        raise InputError(
+            f"cannot load the backbone {source!r} ({type(error).__name__}: {cause}); "
+            "give local weights with --backbone PATH, or train without one with --backbone none"
+        ) from error
+    return Backbone(resnet)
+
+
+def _files(source: str) -> tuple[Path | None, Path]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path / "config.json", path / "model.safetensors"
+    if path.is_file():
+        beside = path.with_name("config.json")
+        return (beside if path.name == "model.safetensors" and beside.exists() else None), path
+    if path.is_absolute() or source.startswith(".") or path.suffix == ".safetensors":
+        raise FileNotFoundError("no such file or folder")
+    from huggingface_hub import hf_hub_download
+
+    repository = source if "/" in source else f"timm/{source}"
+    return Path(hf_hub_download(repository, "config.json")), Path(hf_hub_download(repository, "model.safetensors"))
+
+
+def _fold_batch_norms(resnet: nn.Module) -> None:
+    """In timm's ResNets, a batch norm registered straight after a convolution also runs straight after it."""
+    for parent in list(resnet.modules()):
+        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(parent, norm_name, nn.Identity())

@@ -1,0 +1,147 @@
+"""HIT's settings, and the recipes that are made of them. docs/settings.md explains each one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hitfast.errors import InputError
+from hitfast.training.config import Config, setting
+
+NO_BACKBONE = "none"
+
+
+@dataclass(frozen=True)
+class HITConfig(Config):
+    """The defaults are the `fast` recipe on a GPU."""
+
+    recipe: Literal["fast", "paper"] = "fast"
+
+    generator: Literal["deep", "paper"] = "deep"
+    discriminator: Literal["projection", "multiscale"] = "projection"
+    width: int = setting(64, 8)
+    discriminator_width: int = setting(64, 2)
+    content_size: int = setting(16, 4)
+    style_dim: int = setting(16, 1)
+    padding: Literal["zeros", "reflect"] = "zeros"
+    backbone: str = "timm/resnet18.a1_in1k"
+    backbone_scale: float = setting(1.5, 0.25, 8)
+    layout_size: int = setting(128, 16, 512)
+
+    alpha: float = 50.0
+    margin: float = 200.0
+    gaussian_fit_steps: int = 400
+    targets: Literal["leaves", "levels"] = "leaves"
+
+    source_share: float = setting(0.5, 0, 1)
+    styles_per_source: int = setting(2, 1)
+    reuse_translations: bool = True
+    balance_leaves: bool = True
+    augment: bool = True
+
+    adversarial_loss: Literal["logistic", "least_squares"] = "logistic"
+    adversarial_weight: float = 1.0
+    feature_weight: float = 1.0
+    class_weight: float = 0.2
+    image_weight: float = 4.0
+    content_weight: float = 0.0
+    style_weight: float = 1.0
+    divergence_weight: float = 0.0
+    entropy_weight: float = 0.0
+    mahalanobis_weight: float = 0.0
+    anchor_weight: float = 0.2
+    diversity_weight: float = 0.3
+    layout_weight: float = 2.0
+    edge_weight: float = 0.7
+    total_variation_weight: float = 0.0
+    r1_gamma: float = 1.0
+    r1_every: int = setting(16, 1)
+
+    lr: float = 2e-4
+    mapping_lr_scale: float = 1.0
+    feature_lr: float = 1e-3
+    beta1: float = setting(0.0, 0, 0.9999)
+    beta2: float = setting(0.99, 0, 0.9999)
+    weight_decay: float = 0.0
+    ema_rate: float = setting(1e-3, 0, 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % 8:
+            raise InputError(f"width must be a multiple of 8, not {self.width}")
+        if self.size % self.stride:
+            below = self.size // self.stride * self.stride
+            raise InputError(f"size must be a multiple of {self.stride}, such as {below} or {below + self.stride}")
+        if self.discriminator == "multiscale" and self.size < 64:
+            raise InputError(f"size must be at least 64 for the paper's discriminator, not {self.size}")
+        if self.backbone != NO_BACKBONE and self.backbone_size < 32:
+            raise InputError(f"size x backbone_scale must be at least 32, not {self.backbone_size}")
+        if self.diversity_weight and self.styles_per_source < 2:
+            raise InputError("diversity_weight compares two translations: it needs styles_per_source of at least 2")
+
+    @property
+    def stride(self) -> int:
+        """How many times smaller than the image its content code is."""
+        return 4 if self.generator == "paper" else 2 ** max(1, round(math.log2(self.size / self.content_size)))
+
+    @property
+    def sources(self) -> int:
+        """How many images of a batch are translated."""
+        return max(1, round(self.batch_size * self.source_share))
+
+    @property
+    def backbone_size(self) -> int:
+        return min(round(self.size * self.backbone_scale), 256)
+
+
+_PAPER = {
+    "generator": "paper",
+    "discriminator": "multiscale",
+    "style_dim": 8,
+    "padding": "reflect",
+    "backbone": NO_BACKBONE,
+    "gaussian_fit_steps": 0,
+    "targets": "levels",
+    "batch_size": 8,
+    "source_share": 1.0,
+    "styles_per_source": 5,
+    "reuse_translations": False,
+    "balance_leaves": False,
+    "augment": False,
+    "adversarial_loss": "least_squares",
+    "class_weight": 1.0,
+    "image_weight": 10.0,
+    "content_weight": 1.0,
+    "divergence_weight": 1.0,
+    "entropy_weight": 1.0,
+    "mahalanobis_weight": 1.0,
+    "anchor_weight": 0.0,
+    "diversity_weight": 0.0,
+    "layout_weight": 0.0,
+    "edge_weight": 0.0,
+    "r1_gamma": 0.0,
+    "lr": 1e-4,
+    "lr_halving_steps": 100_000,
+    "beta1": 0.5,
+    "beta2": 0.999,
+    "weight_decay": 1e-4,
+    "ema_rate": 1.0,
+}
+
+# A CPU takes too few of the full-size steps in an hour to learn anything, so it trains a smaller model.
+_FAST_ON_CPU = {
+    "width": 24,
+    "discriminator_width": 16,
+    "content_size": 8,
+    "batch_size": 8,
+    "layout_size": 64,
+    "lr": 1e-3,
+    "r1_gamma": 0.2,
+    "ema_rate": 5e-3,
+}
+
+
+def configure(settings: Mapping[str, Any], device_type: str) -> HITConfig:
+    """The recipe that `settings` names, for this kind of device, with `settings` on top."""
+    recipe = _PAPER if settings.get("recipe") == "paper" else _FAST_ON_CPU if device_type == "cpu" else {}
+    return HITConfig().updated({**recipe, **settings})

@@ -1,0 +1,89 @@
+"""The discriminators. Each scores how real an image is, given `paths`: its node and ancestors, [N, K]."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from hitfast.hit.layers import Conv, halving_convs, leaky
+
+
+class Verdict(NamedTuple):
+    realness: Tensor
+    """[N, ...]"""
+    logits: Tensor
+    """[N, classes of all levels]"""
+
+
+class MultiScaleDiscriminator(nn.Module):
+    """The paper's: three unshared trunks at halving sizes. Realness does not depend on the category."""
+
+    def __init__(self, width: int, classes: int, mode: str) -> None:
+        super().__init__()
+        widths = [3, width, 2 * width, 4 * width, 8 * width]
+        self.trunks = nn.ModuleList(nn.ModuleList(halving_convs(widths, mode=mode)) for _ in range(3))
+        self.heads = nn.ModuleList(nn.Linear(widths[-1], 1 + classes) for _ in range(3))
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0.02 if name.endswith("weight") else 0)
+
+    def forward(self, x: Tensor, paths: Tensor) -> list[Verdict]:
+        verdicts = []
+        for scale, (trunk, head) in enumerate(zip(self.trunks, self.heads, strict=True)):
+            if scale:
+                x = F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
+            features = x
+            for conv in trunk.children():
+                features = leaky(conv(features), inplace=True)
+            scores = head(features.permute(0, 2, 3, 1).to(paths.dtype))
+            verdicts.append(Verdict(scores[..., 0], scores[..., 1:].mean((1, 2))))
+        return verdicts
+
+
+class ProjectionDiscriminator(nn.Module):
+    """Residual, with no norm. Realness is the features' product with the embeddings along the category's path."""
+
+    def __init__(self, width: int, size: int, nodes: int, classes: int) -> None:
+        super().__init__()
+        # Enough halvings to end on a map of side 4 to 7; the last layers keep their widths at every size.
+        maps = (size // 4).bit_length() - 1
+        widths = ([width // 2] * maps + [width, 2 * width, 4 * width, 4 * width, 6 * width])[-maps:]
+        self.stem = Conv(3, widths[0], 4, 2)
+        self.mixes = nn.ModuleList(Conv(channels, channels) for channels in widths[:-1])
+        self.downs = nn.ModuleList(Conv(a, b, 4, 2, gain=1) for a, b in pairwise(widths))
+        self.skips = nn.ModuleList(Conv(a, b, 2, 2, bias=False, gain=0.7) for a, b in pairwise(widths))
+        self.summary = nn.Linear(widths[-1] * (size >> maps) ** 2, 8 * width)
+        self.embedding = nn.Parameter(torch.randn(nodes, 8 * width) * 0.02)
+        self.classifier = nn.Linear(8 * width, classes)
+
+    def forward(self, x: Tensor, paths: Tensor) -> list[Verdict]:
+        x = self.stem(x)
+        for mix, down, skip in zip(self.mixes, self.downs, self.skips, strict=True):
+            x = skip(x) + down(leaky(mix(leaky(x)), inplace=True))
+        features = leaky(self.summary(leaky(x).permute(0, 2, 3, 1).flatten(1).to(paths.dtype)))
+        return [Verdict((features * (paths @ self.embedding)).sum(1), self.classifier(features))]
+
+
+class FeatureDiscriminator(nn.Module):
+    """Two spectral-norm convolutions and a path projection on each of a frozen backbone's four stages."""
+
+    def __init__(self, width: int, stage_channels: Sequence[int], nodes: int) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList()
+        for stage, channels in enumerate(stage_channels):
+            layers = [(channels, stage < 2), (2 * width, stage < 1)]  # the early stages' large maps are halved
+            convs = (Conv(inputs, 2 * width, *((4, 2) if halve else (3, 1))) for inputs, halve in layers)
+            self.heads.append(nn.ModuleList(map(spectral_norm, convs)))
+        self.embeddings = nn.Parameter(torch.randn(len(stage_channels), nodes, 2 * width) * 0.05)
+
+    def forward(self, stages: Sequence[Tensor], paths: Tensor) -> list[Tensor]:
+        """A map of realness scores for each stage."""
+        scores = []
+        for x, head, embedding in zip(stages, self.heads, paths @ self.embeddings, strict=True):
+            for conv in head.children():
+                x = leaky(conv(x), inplace=True)
+            scores.append((x.to(paths.dtype) * embedding[..., None, None]).sum(1))
+        return scores

@@ -1,0 +1,109 @@
+"""The layers of HIT's networks.
+
+Weights stay in float32 and are cast to the dtype of the activations, so precision follows the input, with no autocast.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hitfast import ops
+from hitfast.ops.norm_reference import pad2d
+from hitfast.ops.thin_conv import THIN_HALO
+
+LEAK = 0.2
+RELU_GAIN = 2**0.5
+
+
+class Conv(nn.Conv2d):
+    """A convolution that divides the size by its stride. The weights are normal, with deviation gain / √fan-in."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 3,
+        stride: int = 1,
+        *,
+        mode: str = "zeros",
+        bias: bool = True,
+        gain: float = RELU_GAIN,
+    ) -> None:
+        super().__init__(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=bias, padding_mode=mode)  # type: ignore[arg-type]
+        nn.init.normal_(self.weight, std=gain / (inputs * kernel**2) ** 0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+        # The padding that a norm in front can write for this layer. Zeros come free with the convolution.
+        self.halo = 0 if mode == "zeros" else THIN_HALO if kernel == 7 else (kernel - 1) // 2
+
+    def forward(self, x: Tensor, *, padded: bool = False, biased: bool = True) -> Tensor:
+        """`padded`: x carries `halo` already. `biased=False` skips a bias that an instance norm would remove."""
+        weight, bias = self.weight.to(x.dtype), self._bias_like(x) if biased else None
+        if self.kernel_size[0] == 7:
+            return ops.thin_conv2d(x, weight, bias, padding_mode=self.padding_mode, padded_input=padded)
+        if not padded:
+            x = pad2d(x, self.halo, self.padding_mode)
+        return F.conv2d(x, weight, bias, self.stride, 0 if self.halo else self.padding)
+
+    def _bias_like(self, x: Tensor) -> Tensor | None:
+        return None if self.bias is None else self.bias.to(x.dtype)
+
+
+class UpsampleConv(Conv):
+    """Nearest-neighbour doubling, then a 5x5 convolution."""
+
+    def __init__(self, inputs: int, outputs: int, *, mode: str, bias: bool, packed: bool = False) -> None:
+        super().__init__(inputs, outputs, 5, mode=mode, bias=bias)
+        self.packed = packed
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        weight, bias = self.weight.to(x.dtype), self._bias_like(x)
+        return ops.upsample_conv2d(x, weight, bias, padding_mode=self.padding_mode, packed=self.packed)
+
+
+class ResidualBlocks(nn.Module):
+    """A chain of residual blocks under AdaIN, or under plain instance norm when given no modulation."""
+
+    def __init__(self, channels: int, blocks: int, *, mode: str, activation: str, bias: bool) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(Conv(channels, channels, mode=mode, bias=bias) for _ in range(2 * blocks))
+        self.mode, self.activation = mode, activation
+        self.halo = int(mode != "zeros")
+
+    def forward(
+        self,
+        x: Tensor,
+        modulation: Sequence[tuple[Tensor, Tensor]] | None = None,
+        *,
+        scale_offset: float = 0.0,
+        padded: bool = False,
+    ) -> Tensor:
+        """`modulation` is a (gamma, beta) for each convolution, with any whole number of rows for each sample."""
+        pairs: Sequence[tuple[Tensor | None, Tensor | None]] = modulation or [(None, None)] * len(self.convs)
+        weights = [conv.get_parameter("weight").to(x.dtype) for conv in self.convs]
+        styles = len(modulation[0][0]) // len(x) if modulation else 1
+        for i in range(0, len(weights), 2):
+            x = ops.adain_resblock(
+                x,
+                weights[i],
+                weights[i + 1],
+                *pairs[i],
+                *pairs[i + 1],
+                padding_mode=self.mode,
+                activation=self.activation,
+                scale_offset=scale_offset,
+                styles_per_sample=1 if i else styles,
+                padded_input=padded or i > 0,
+                padded_output=i + 2 < len(weights),
+            )
+        return x
+
+
+def halving_convs(widths: Sequence[int], *, mode: str = "zeros", bias: bool = True) -> list[Conv]:
+    return [Conv(inputs, outputs, 4, 2, mode=mode, bias=bias) for inputs, outputs in pairwise(widths)]
+
+
+def leaky(x: Tensor, *, inplace: bool = False) -> Tensor:
+    return F.leaky_relu(x, LEAK, inplace)

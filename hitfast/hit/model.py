@@ -1,0 +1,177 @@
+"""The trained model: what `hitfast.load` and `HITTrainer.fit` return."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from hitfast.data.images import ImageLike, ValueRange, decode, from_pixels, square, to_images, to_pixels
+from hitfast.data.tree import CategoryTree
+from hitfast.errors import InputError
+from hitfast.hit.config import HITConfig
+from hitfast.hit.gaussians import NestedGaussians
+from hitfast.hit.generators import Generator
+from hitfast.training import storage
+from hitfast.training.devices import choose_device, choose_dtype, placed
+from hitfast.training.run_folder import MODEL_FILE
+
+MAX_NATIVE_PIXELS = 4096 * 4096
+_MAX_ASPECT = 32  # a longer strip is squeezed to this for the network, which bounds its memory
+_PIXELS_A_PASS = 2**20
+
+
+class HIT(nn.Module):
+    """Translates images into any node of `tree`."""
+
+    def __init__(self, config: HITConfig, tree: CategoryTree) -> None:
+        super().__init__()
+        self.config, self.tree = config, tree
+        self.generator = Generator(config)
+        self.gaussians = NestedGaussians(len(tree), config.style_dim)
+
+    def forward(self, images: Tensor, styles: Tensor) -> Tensor:
+        """[N, 3, H, W] in [-1, 1] to the same shape, dtype and device, in styles [N, D], or one style [1, D]."""
+        self._check_batch(images)
+        if styles.ndim != 2 or styles.shape[1] != self.config.style_dim or len(styles) not in (1, len(images)):
+            expected = [len(images), self.config.style_dim]
+            raise InputError(f"{len(images)} images take styles of shape {expected}, not {list(styles.shape)}")
+        if len(images) == 0:
+            return images.clone()
+        return self._restyle(self._content(images), styles.expand(len(images), -1), images).to(images)
+
+    def sample_style(self, to: str, n: int = 1, seed: int | None = None) -> Tensor:
+        """[n, D] styles of the node `to`. A seed gives the same styles on every device."""
+        node = self.tree.find(to)
+        rng = None if seed is None else torch.Generator().manual_seed(_checked_seed(seed))
+        # A model trained on leaves alone knows an inner node only as the choice among its leaves.
+        choices = torch.tensor(self.tree.leaves_under(node) if self.config.targets == "leaves" else [node])
+        nodes = choices[torch.randint(len(choices), (n,), generator=rng)]
+        noise = torch.randn(n, self.config.style_dim, generator=rng)
+        with torch.no_grad():
+            return self.gaussians.styles(nodes.to(self.device), noise.to(self.gaussians.mean))
+
+    @torch.no_grad()
+    def style_of(self, image: ImageLike, value_range: ValueRange | None = None) -> Tensor:
+        """The [1, D] style of a reference image, seen as training would see it."""
+        return self.generator.style(self._for_network(from_pixels(square(image, self.config.size, value_range)[None])))
+
+    def translate(
+        self,
+        image: ImageLike,
+        to: str | None = None,
+        *,
+        like: ImageLike | None = None,
+        n: int = 1,
+        seed: int | None = None,
+        native: bool = False,
+        value_range: ValueRange | None = None,
+    ) -> list[Image.Image]:
+        """Translate one image into `n` pictures of its own size.
+
+        Args:
+            image: a path, PIL image, array or tensor.
+            to: a node's name or path, such as "dog" or "dog/samoyed". Give either this or `like`.
+            like: a reference image, whose style the one result takes.
+            seed: makes the styles drawn from `to` repeatable.
+            native: run at the image's own resolution, not at the scale the model was trained at.
+            value_range: the values of black and white in arrays and tensors. Without it, floats are read as 0 to 1,
+                or as -1 to 1 if the image has negative values.
+        """
+        styles = self.choose_styles(to, like, n, seed, value_range)
+        return list(self.render(image, styles, native=native, value_range=value_range))
+
+    def choose_styles(
+        self, to: str | None, like: ImageLike | None, n: int, seed: int | None, value_range: ValueRange | None = None
+    ) -> Tensor:
+        """The styles that `translate` uses for these arguments."""
+        if n < 1:
+            raise InputError(f"n must be at least 1, not {n}")
+        if to is not None and like is None:
+            return self.sample_style(to, n, seed)
+        if like is None or to is not None:
+            raise InputError("give either a target (to) or a reference image (like)")
+        if n > 1:
+            raise InputError("a reference image gives one result; for several, give a target (to)")
+        return self.style_of(like, value_range)
+
+    @torch.no_grad()
+    def render(
+        self, image: ImageLike, styles: Tensor, *, native: bool = False, value_range: ValueRange | None = None
+    ) -> Iterator[Image.Image]:
+        """Yield `image` in each of `styles`, at its own size, in memory that does not grow with their number."""
+        picture, full_size = decode(image, at_least=None if native else self.config.size, value_range=value_range)
+        if not native:
+            picture = picture.resize(self._working_size(*full_size), Image.Resampling.BICUBIC, reducing_gap=3)
+        elif picture.width * picture.height > MAX_NATIVE_PIXELS:
+            raise InputError(
+                f"{picture.width}x{picture.height} is over the limit of {MAX_NATIVE_PIXELS / 1e6:.1f} megapixels "
+                "for native translation; leave out native"
+            )
+        batch = from_pixels(to_pixels(picture)[None].to(self.device))
+        content = self._content(batch)
+        for some in styles.split(max(1, _PIXELS_A_PASS // (picture.width * picture.height))):
+            for result in to_images(self._restyle(content, some, batch)):
+                yield result.resize(full_size, Image.Resampling.BICUBIC)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the one file that `hitfast.load` needs."""
+        header = {"model": "hit", "settings": dataclasses.asdict(self.config), "leaves": self.tree.leaf_paths}
+        storage.write_tensors(Path(path).expanduser(), "model", header, self.state_dict())
+
+    @property
+    def device(self) -> torch.device:
+        return self.gaussians.mean.device
+
+    def _working_size(self, width: int, height: int) -> tuple[int, int]:
+        """The short side at the training size, the long one at the nearest multiple of the generator's stride."""
+        size, stride, short = self.config.size, self.generator.stride, min(width, height)
+        width, height = (round(size * min(side / short, _MAX_ASPECT) / stride) * stride for side in (width, height))
+        return width, height
+
+    def _for_network(self, images: Tensor) -> Tensor:
+        dtype = self.gaussians.mean.dtype
+        if dtype == torch.float32:
+            dtype = choose_dtype(self.config.precision, self.device)
+        return images.to(self.device, dtype, memory_format=torch.channels_last)
+
+    def _content(self, images: Tensor) -> Tensor:
+        """Any size works: the edges are extended to a multiple of the stride, and to what padding and norms need."""
+        stride, x = self.generator.stride, self._for_network(images)
+        down, across = (max(-side % stride, 2 * stride - side) for side in x.shape[2:])
+        return self.generator.content(F.pad(x, (0, across, 0, down), "replicate") if down or across else x)
+
+    def _restyle(self, content: Tensor, styles: Tensor, originals: Tensor) -> Tensor:
+        height, width = originals.shape[2:]
+        return self.generator.decoder(content, styles.to(self.gaussians.mean))[..., :height, :width]
+
+    @staticmethod
+    def _check_batch(images: Tensor) -> None:
+        if images.ndim != 4 or images.shape[1] != 3 or 0 in images.shape[2:] or not images.is_floating_point():
+            raise InputError(
+                f"the model takes floats of shape [N, 3, H, W] in [-1, 1], not {images.dtype} {list(images.shape)}"
+            )
+
+
+def _checked_seed(seed: int) -> int:
+    if not 0 <= seed < 2**63:
+        raise InputError(f"seed must be from 0 to {2**63 - 1}, not {seed}")
+    return seed
+
+
+def load(path: str | os.PathLike[str], device: str | torch.device | None = None) -> HIT:
+    """Open a run folder or a model file, on the GPU if there is one."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file /= MODEL_FILE
+        if not file.exists():
+            raise InputError(f"{path} has no {MODEL_FILE}; give the folder of a training run, or a model file")
+    header, tensors = storage.read_tensors(file, "model")
+    with torch.random.fork_rng(devices=[]):
+        model = HIT(HITConfig().updated(header["settings"]), CategoryTree(header["leaves"]))
+    storage.restore(model, tensors, file)
+    return placed(model, choose_device(device)).eval()

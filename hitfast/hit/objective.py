@@ -1,0 +1,177 @@
+"""What HIT minimises: the losses of its discriminators and of its generator, for every recipe."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hitfast import ops
+from hitfast.hit import losses
+from hitfast.hit.backbone import Backbone
+from hitfast.hit.config import HITConfig
+from hitfast.hit.discriminators import FeatureDiscriminator, MultiScaleDiscriminator, ProjectionDiscriminator
+from hitfast.hit.hierarchy import Hierarchy
+from hitfast.hit.model import HIT
+from hitfast.training import augment
+from hitfast.training.compiling import Compiler
+
+Terms = dict[str, Tensor]
+"""Losses by name, each already weighted."""
+
+
+class Pass(NamedTuple):
+    """One trip through the generator: N sources, each rebuilt in its own style and translated in S drawn ones."""
+
+    sources: Tensor
+    content: Tensor
+    own_styles: Tensor
+    rebuilt: Tensor
+    targets: Tensor
+    """[N]"""
+    styles: Tensor
+    """[N * S, D], a source's styles adjacent"""
+    translations: Tensor
+
+
+class Evidence(NamedTuple):
+    """Images as the discriminators see them, the backbone's features of those, and the nodes they claim to show."""
+
+    images: Tensor
+    stages: list[Tensor]
+    nodes: Tensor
+
+
+class Critics(nn.Module):
+    """The trainable networks that judge."""
+
+    def __init__(self, config: HITConfig, hierarchy: Hierarchy, backbone: Backbone | None) -> None:
+        super().__init__()
+        width, nodes, classes = config.discriminator_width, len(hierarchy.nested), sum(hierarchy.level_sizes)
+        self.pixels = (
+            MultiScaleDiscriminator(width, classes, config.padding)
+            if config.discriminator == "multiscale"
+            else ProjectionDiscriminator(width, config.size, nodes, classes)
+        )
+        use_features = backbone is not None and config.feature_weight > 0
+        self.features = FeatureDiscriminator(width, backbone.channels, nodes) if backbone and use_features else None
+
+
+class Objective:
+    def __init__(
+        self,
+        model: HIT,
+        critics: Critics,
+        hierarchy: Hierarchy,
+        backbone: Backbone | None,
+        rng: torch.Generator,
+        compiler: Compiler,
+    ) -> None:
+        self.config, self.gaussians, self.hierarchy, self.rng = model.config, model.gaussians, hierarchy, rng
+        self.content = compiler.network(model.generator.content)
+        self.style = compiler.network(model.generator.style)
+        self.decoder = compiler.network(model.generator.decoder)
+        self.pixel_critic = compiler.network(critics.pixels)
+        self.twice_differentiable_critic = critics.pixels  # compiled code has no second derivative
+        self.feature_critic = compiler.network(critics.features) if critics.features else None
+        self.backbone = compiler.network(backbone) if backbone else None
+        self.augment = compiler.glue(augment.augment)
+        self.edge_loss = compiler.glue(losses.edge_loss)
+        self.layout_loss = compiler.glue(losses.layout_loss)
+
+    def draw_styles(self, sources: int, each: int) -> tuple[Tensor, Tensor]:
+        """A target for each source, and `each` styles of that target."""
+        targets = self.hierarchy.draw_targets(sources, self.config.targets == "leaves", self.rng)
+        noise = torch.randn(sources * each, self.config.style_dim, generator=self.rng, device=targets.device)
+        return targets, self.gaussians.styles(targets.repeat_interleave(each), noise)
+
+    def generate(self, sources: Tensor, targets: Tensor, styles: Tensor) -> Pass:
+        n = len(sources)
+        content, own_styles = self.content(sources), self.style(sources)
+        all_styles = torch.cat([own_styles[:, None], styles.unflatten(0, (n, -1))], 1)
+        # Split as [N, 1 + S, H, W, 3], so that the copy is channels-last too.
+        images = self.decoder(content, all_styles.flatten(0, 1)).permute(0, 2, 3, 1).unflatten(0, (n, -1))
+        parts = images.split([1, images.shape[1] - 1], 1)
+        rebuilt, translations = (part.flatten(0, 1).permute(0, 3, 1, 2) for part in parts)
+        return Pass(sources, content, own_styles, rebuilt, targets, styles, translations)
+
+    def observe(self, images: Tensor, nodes: Tensor) -> Evidence:
+        """`nodes` has one entry for each run of adjacent images."""
+        if self.config.augment:
+            draws = torch.rand(augment.DRAWS, len(images), generator=self.rng, device=images.device)
+            images = self.augment(images, draws)
+        stages = self.backbone(images, self.config.backbone_size) if self.backbone and self.feature_critic else []
+        return Evidence(images, stages, nodes.repeat_interleave(len(images) // len(nodes)))
+
+    def critic_terms(self, real: Evidence, fake: Evidence, with_r1: bool) -> Terms:
+        config, sizes = self.config, [len(real.nodes), len(fake.nodes)]
+
+        def joined(of_real: Tensor, of_fake: Tensor) -> Tensor:
+            return torch.cat([of_real, of_fake.detach()])
+
+        def telling_apart(kind: str, realness: Tensor) -> Tensor:
+            of_real, of_fake = realness.split(sizes)
+            return losses.adversarial(kind, of_real, real=True) + losses.adversarial(kind, of_fake, real=False)
+
+        paths = self.hierarchy.paths[joined(real.nodes, fake.nodes)]
+        verdicts = self.pixel_critic(joined(real.images, fake.images), paths)
+        terms = {"adversarial": _sum([telling_apart(config.adversarial_loss, v.realness) for v in verdicts])}
+        class_losses = [self.hierarchy.classification_loss(v.logits[: sizes[0]], real.nodes) for v in verdicts]
+        terms["class"] = config.class_weight * _sum(class_losses)
+        if self.feature_critic:
+            scores = self.feature_critic(list(map(joined, real.stages, fake.stages)), paths)
+            terms["feature"] = _sum([telling_apart("hinge", stage) for stage in scores]) / len(scores)
+        if with_r1:
+            terms["r1"] = config.r1_every * config.r1_gamma / 2 * self._slope_at(real.images, paths[: sizes[0]])
+        return terms
+
+    def _slope_at(self, images: Tensor, paths: Tensor) -> Tensor:
+        """R1 (Mescheder et al., ICML 2018): the mean squared gradient of realness at real images."""
+        images = images.detach().requires_grad_()
+        realness = _sum([verdict.realness.sum() for verdict in self.twice_differentiable_critic(images, paths)])
+        (gradient,) = torch.autograd.grad(realness, images, create_graph=True)
+        return gradient.to(realness.dtype).square().sum() / len(images)
+
+    def generator_terms(self, made: Pass, seen: Evidence, leaves: Tensor) -> Terms:
+        """`seen` shows `made.translations`, and `leaves` are the sources' own categories."""
+        config, tree, gaussians = self.config, self.hierarchy, self.gaussians
+        paths = tree.paths[seen.nodes]
+        verdicts = self.pixel_critic(seen.images, paths)
+
+        def by_source(x: Tensor) -> Tensor:
+            return x.unflatten(0, (len(leaves), -1))
+
+        def entropy(logits: Tensor) -> Tensor:
+            return ops.entropy_loss(by_source(logits), tree.classes_below[made.targets], tree.level_sizes)
+
+        # Each term is computed only if its setting, `<name>_weight`, is not zero.
+        terms: dict[str, Callable[[], Tensor]] = {
+            "adversarial": lambda: _sum(
+                [losses.adversarial(config.adversarial_loss, v.realness, real=True) for v in verdicts]
+            ),
+            "class": lambda: _sum([tree.classification_loss(v.logits, seen.nodes) for v in verdicts]),
+            "entropy": lambda: _sum([entropy(v.logits) for v in verdicts]),
+            "image": lambda: losses.l1(made.rebuilt, made.sources),
+            "content": lambda: losses.l1(by_source(self.content(made.translations)), made.content[:, None]),
+            "style": lambda: losses.l1(self.style(made.translations), made.styles),
+            "divergence": lambda: ops.divergence_loss(*gaussians.moments(), tree.nested, config.alpha, config.margin),
+            "mahalanobis": lambda: gaussians.mahalanobis(made.own_styles, tree.paths[leaves]),
+            "anchor": lambda: losses.l1(made.own_styles, gaussians.moments()[0][leaves]),
+            "diversity": lambda: -losses.l1(*by_source(made.translations).unbind(1)[:2]),
+            "edge": lambda: self.edge_loss(made.sources, made.translations),
+            "total_variation": lambda: losses.total_variation(made.translations),
+        }
+        if critic := self.feature_critic:
+            terms["feature"] = lambda: -_sum([s.mean() for s in critic(seen.stages, paths)]) / len(seen.stages)
+        if backbone := self.backbone:
+            terms["layout"] = lambda: self._layout_term(backbone, made)
+        weights = {name: getattr(config, f"{name}_weight") for name in terms}
+        return {name: weight * terms[name]() for name, weight in weights.items() if weight}
+
+    def _layout_term(self, backbone: Callable[..., Any], made: Pass) -> Tensor:
+        features = [backbone(images, self.config.layout_size, 2)[1] for images in (made.sources, made.translations)]
+        return self.layout_loss(*features)
+
+
+def _sum(values: list[Tensor]) -> Tensor:
+    return sum(values[1:], values[0])

@@ -1,0 +1,164 @@
+"""Training HIT: its networks and its one step, on the shared engine."""
+
+import copy
+import logging
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hitfast.data.images import from_pixels, to_images
+from hitfast.data.photos import Data, Sampler, load_photos, spread
+from hitfast.errors import InputError, listed
+from hitfast.hit.backbone import load_backbone
+from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
+from hitfast.hit.hierarchy import Hierarchy
+from hitfast.hit.model import HIT
+from hitfast.hit.objective import Critics, Objective
+from hitfast.training.config import read_settings
+from hitfast.training.devices import placed
+from hitfast.training.optimizer import Adam, Average
+from hitfast.training.sheets import contact_sheet
+from hitfast.training.trainer import Trainer
+
+_SHEET_BRANCHES = 3
+_SHEET_LEAVES = 8
+_log = logging.getLogger(__name__)
+
+
+class HITTrainer(Trainer[HITConfig, HIT]):
+    """Trains a model that translates among the categories of a tree.
+
+    Args:
+        data: a folder with a subfolder for each category, nested to any depth, or a dataset of
+            (image, category path). A resumed run remembers its folder.
+        out: the run folder.
+        config: a TOML or JSON file of settings.
+        device: by default a GPU if there is one.
+        compile: True compiles the networks too, and False compiles nothing.
+        resume: continue the run in `out`, with its settings.
+        overwrite: replace the run in `out`.
+        **settings: `recipe`, `size`, `batch_size`, `seed`, `backbone` or any other field of `HITConfig`.
+            They take precedence over `config`. None means the default.
+    """
+
+    def __init__(
+        self,
+        data: Data | None = None,
+        out: str | os.PathLike[str] = "runs/hit",
+        *,
+        config: str | os.PathLike[str] | None = None,
+        device: str | torch.device | None = None,
+        compile: bool | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        **settings: Any,
+    ) -> None:
+        given = read_settings(Path(config).expanduser()) if config else {}
+        given |= {name: value for name, value in settings.items() if value is not None}
+        if isinstance(source := given.get("backbone"), str | os.PathLike):
+            local = Path(source).expanduser()  # stored in full, so that the run resumes from any folder
+            given["backbone"] = str(local.resolve() if source != NO_BACKBONE and local.exists() else source)
+        super().__init__(out, given, configure, device=device, compile=compile, resume=resume, overwrite=overwrite)
+
+        if data is None and self._resumed:
+            data = self._resumed["data"]
+        if data is None:
+            raise InputError("give the data to train on: a folder with one subfolder for each category")
+        photos = load_photos(data, self.config.size, self.device)
+        self.tree, self.image_count, self._previews = photos.tree, len(photos.leaves), photos.previews
+        self._check_same_data()
+        self._sampler = Sampler(photos, self.config.balance_leaves, self.device)
+        self._build()
+        folder = str(Path(data).expanduser().resolve()) if isinstance(data, str | os.PathLike) else None
+        self._begin({"model": "hit", "data": folder, "images": self.image_count, "leaves": self.tree.leaf_paths})
+
+    def _check_same_data(self) -> None:
+        if not self._resumed:
+            return
+        if changed := sorted(set(self._resumed["leaves"]) ^ set(self.tree.leaf_paths)):
+            raise InputError(f"a resumed run keeps its categories, but these were added or removed: {listed(changed)}")
+        if self._resumed["images"] != self.image_count:
+            _log.warning(
+                "The run began with %d images, and goes on with %d.", self._resumed["images"], self.image_count
+            )
+
+    def _build(self) -> None:
+        config, device = self.config, self.device
+        hierarchy = Hierarchy(self.tree).to(device)
+        with self._seeded():
+            backbone = None if config.backbone == NO_BACKBONE else load_backbone(config.backbone)
+            self._trained = placed(HIT(config, self.tree), device)
+            self._critics = placed(Critics(config, hierarchy, backbone), device)
+        if config.gaussian_fit_steps:
+            if not self._resumed:
+                self._trained.gaussians.fit(hierarchy.nested, config.gaussian_fit_steps, config.alpha, config.margin)
+            self._trained.gaussians.requires_grad_(False)
+
+        habits = (float(config.beta1), float(config.beta2)), config.weight_decay
+        rates = {"": config.lr, "generator.decoder.mapping.": config.lr * config.mapping_lr_scale}
+        self._generator_adam = Adam(self._trained, rates, *habits)
+        self._critic_adam = Adam(self._critics, {"": config.lr, "features.": config.feature_lr}, *habits)
+        self.state.update(
+            {
+                "model": self._trained,
+                "critics": self._critics,
+                "generator_adam": self._generator_adam,
+                "critic_adam": self._critic_adam,
+            }
+        )
+        self._result, self._average = self._trained, None
+        if config.ema_rate < 1:
+            self._result = copy.deepcopy(self._trained)
+            self._average = self.state["average"] = Average(self._result, config.ema_rate)
+        if backbone:
+            backbone = placed(backbone, device).to(self.dtype)
+        self._objective = Objective(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler)
+
+    def _kind_of_step(self, step: int) -> bool:
+        """Whether the step has the R1 penalty."""
+        return self.config.r1_gamma > 0 and step % self.config.r1_every == 0
+
+    def _update(self, kind: Hashable) -> dict[str, Tensor]:
+        config, objective, n = self.config, self._objective, self.config.sources
+        images, leaves = self._sampler.draw(config.batch_size, self.rng)
+        images = images.to(self.dtype)
+        made = objective.generate(images[:n], *objective.draw_styles(n, config.styles_per_source))
+        seen = fake = objective.observe(made.translations, made.targets)
+        if not config.reuse_translations:
+            with torch.no_grad():
+                targets, styles = objective.draw_styles(n, 1)
+                fake = objective.observe(objective.decoder(made.content.detach(), styles), targets)
+
+        self._critics.requires_grad_(True)
+        critic_terms = objective.critic_terms(objective.observe(images, leaves), fake, with_r1=bool(kind))
+        self._critic_adam.minimise(critic_terms)
+        self._critics.requires_grad_(False)
+        generator_terms = objective.generator_terms(made, seen, leaves[:n])
+        self._generator_adam.minimise(generator_terms)
+        if self._average:
+            self._average.follow(self._trained.parameters())
+        named = {"generator": generator_terms, "discriminator": critic_terms}
+        return {f"{network}/{name}": loss for network, terms in named.items() for name, loss in terms.items()}
+
+    def model(self) -> HIT:
+        return copy.deepcopy(self._result).requires_grad_(True).eval()
+
+    def _save_model(self, path: Path) -> None:
+        self._result.save(path)
+
+    @torch.no_grad()
+    def sample_sheet(self) -> Image.Image:
+        """A row for each preview image: the source, then a few top-level branches, then leaves across the tree."""
+        tree, model = self.tree, self._result
+        branches = [node for node in tree.children[0] if tree.children[node]]
+        nodes = [branches[i] for i in spread(len(branches), _SHEET_BRANCHES)]
+        nodes += [tree.leaves[i] for i in spread(len(tree.leaves), _SHEET_LEAVES)]
+        sources = from_pixels(self._previews)
+        columns = [model(sources, model.sample_style(tree.address(node), len(sources), seed=node)) for node in nodes]
+        rows = list(zip(*map(to_images, [sources, *columns]), strict=True))
+        return contact_sheet(rows, ["source", *map(tree.label, nodes)])

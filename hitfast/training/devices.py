@@ -1,0 +1,34 @@
+"""Choosing the device and the precision to compute in."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from hitfast.errors import InputError, listed
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device if it exists. By default, the current CUDA device, or else the CPU."""
+    choices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        choices.append("mps")
+    wanted = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if wanted == "cuda" and torch.cuda.is_available():
+        wanted = f"cuda:{torch.cuda.current_device()}"
+    if wanted not in choices:
+        raise InputError(f"there is no device {wanted!r} here; choose from {listed(choices)}")
+    return torch.device(wanted)
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """By default bfloat16 on the GPUs that have it in hardware, and float32 elsewhere."""
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
+
+
+def placed(module: ModuleT, device: torch.device) -> ModuleT:
+    """On `device` and channels-last, the layout in which convolutions are fastest on GPUs and CPUs alike."""
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,61 @@
+"""Running a training step as one CUDA graph."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+import torch
+
+_EAGER_RUNS = 2  # cuDNN's search, compilation and the kernels' self-checks all have to happen before a capture
+
+
+class StepRunner:
+    """Runs `step(kind)`. On a GPU, each kind of step runs eagerly at first, and from then on as a replayed graph.
+
+    `step` must keep to one sequence of kernels for a kind, never wait for the device, draw only from `rng`, and
+    leave its results in tensors that outlive it. The eager runs are real steps, so nothing has to be undone.
+    """
+
+    def __init__(self, step: Callable[[Hashable], None], rng: torch.Generator) -> None:
+        self._step, self._rng = step, rng
+        self._runs: Counter[Hashable] = Counter()
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._stream = torch.cuda.Stream(rng.device) if rng.device.type == "cuda" else None
+
+    def is_warm(self, kind: Hashable) -> bool:
+        """Whether this kind of step is past its one-off costs."""
+        return kind in self._graphs if self._stream else self._runs[kind] > 0
+
+    def __call__(self, kind: Hashable) -> None:
+        if self._stream is None:
+            self._step(kind)
+        else:
+            with torch.cuda.device(self._rng.device):
+                if kind not in self._graphs:
+                    self._warm_up(kind, self._stream)
+                if kind in self._graphs:
+                    self._graphs[kind].replay()
+        self._runs[kind] += 1
+
+    def _warm_up(self, kind: Hashable, stream: torch.cuda.Stream) -> None:
+        """Run the step eagerly, or else capture it, which runs nothing."""
+        stream.wait_stream(torch.cuda.current_stream())
+        searched = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+        try:
+            if self._runs[kind] < _EAGER_RUNS:
+                with torch.cuda.stream(stream):
+                    self._step(kind)
+            else:
+                self._graphs[kind] = self._capture(kind, stream)
+        finally:
+            torch.backends.cudnn.benchmark = searched
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def _capture(self, kind: Hashable, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.register_generator_state(self._rng)
+        # No step keeps what it allocates, so all kinds can share one pool of memory.
+        pool = next((other.pool() for other in self._graphs.values()), None)
+        with torch.cuda.graph(graph, pool=pool, stream=stream):
+            self._step(kind)
+        return graph

@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hitfast import InputError, ops
+from hitfast.data.images import from_pixels, to_pixels
+from hitfast.data.tree import CategoryTree
+from hitfast.hit import losses
+from hitfast.hit.backbone import load_backbone
+from hitfast.hit.config import configure
+from hitfast.hit.gaussians import NestedGaussians
+from hitfast.hit.hierarchy import Hierarchy
+from hitfast.hit.model import HIT
+from hitfast.hit.objective import Critics
+from tests import tiny
+
+
+def test_fitted_gaussians_nest_and_keep_apart():
+    torch.manual_seed(0)
+    tree = CategoryTree(tiny.RAGGED)
+    gaussians, nested = NestedGaussians(len(tree), 16), Hierarchy(tree).nested
+    gaussians.fit(nested, 400, alpha=50, margin=200)
+    kl = ops.pairwise_kl(*gaussians.moments())
+    assert kl[nested].max() < 55
+    assert kl[tree.leaves][:, tree.leaves].fill_diagonal_(torch.inf).min() > 240
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+@pytest.mark.parametrize("size", [32, 48, 64, 96, 128, 256, 512])
+def test_networks_fit_each_size(size, device_type):
+    config, tree = configure({"size": size, "width": 8, "discriminator_width": 2}, device_type), CategoryTree("ab")
+    model, hierarchy = HIT(config, tree), Hierarchy(tree)
+    images = torch.rand(1, 3, size, size)
+    assert model(images, model.sample_style("a")).shape == images.shape
+    (verdict,) = Critics(config, hierarchy, None).pixels(images, hierarchy.paths[:1])
+    assert (verdict.realness.shape, verdict.logits.shape) == ((1,), (1, 2))
+
+
+def test_structure_losses_pair_each_source_with_its_own_translations():
+    sources = from_pixels(torch.stack([to_pixels(tiny.picture(seed, (64, 64))) for seed in range(2)]))
+    inverted = -sources.repeat_interleave(3, 0)
+    for loss, shrink in (losses.edge_loss, 1), (losses.layout_loss, 8):
+        a, b = F.avg_pool2d(sources, shrink), F.avg_pool2d(inverted, shrink)
+        assert loss(a, b) == pytest.approx(0, abs=1e-5)
+        assert loss(a, b.flip(0)) > 0.5
+
+
+def test_backbone_equals_the_timm_network(tmp_path):
+    resnet = tiny.write_backbone(tmp_path / "net")
+    images = torch.rand(2, 3, 64, 64)
+    mean, std = (torch.tensor(resnet.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = resnet.forward_intermediates((images - mean) / std, 4, intermediates_only=True)
+    for source in (tmp_path / "net", tmp_path / "net/model.safetensors"):
+        backbone = load_backbone(str(source))
+        torch.testing.assert_close(backbone(images * 2 - 1, 64), expected, rtol=1e-4, atol=1e-3)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in backbone.stages.modules())
+
+
+def test_a_step_with_a_backbone_has_every_loss_and_moves_every_weight(tmp_path):
+    tiny.write_backbone(tmp_path / "net")
+    trainer = tiny.trainer(tmp_path / "run", backbone=tmp_path / "net")
+    before = {name: weight.clone() for name, weight in trainer.state.named_parameters()}
+    names = {name.removeprefix("generator/") for name in trainer.step()}
+    assert names == {
+        *("adversarial", "feature", "class", "image", "style", "anchor", "diversity", "layout", "edge"),
+        *(f"discriminator/{name}" for name in ("adversarial", "feature", "class", "r1")),
+    }
+    still = {name for name, weight in trainer.state.named_parameters() if torch.equal(weight, before[name])}
+    assert still == {name for name in before if "gaussians" in name}
+
+
+def test_a_backbone_that_cannot_be_had_names_the_ways_out(tmp_path, monkeypatch):
+    def unreachable(*_):
+        raise ConnectionError("no route\nand more lines")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    (tmp_path / "junk.safetensors").write_text("junk")
+    for source in ("timm/resnet18.a1_in1k", tmp_path / "missing", tmp_path / "junk.safetensors"):
+        with pytest.raises(InputError, match=r"^cannot load the backbone .*--backbone PATH.*--backbone none$"):
+            tiny.trainer(tmp_path / "run", backbone=source)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,29 @@
+import torch
+
+from hitfast.training.augment import DRAWS, augment
+
+
+def neutral(**changed):
+    """Draws that change nothing, with the cut-out far outside the image."""
+    draws = dict.fromkeys(["brightness", "saturation", "contrast", "down", "across"], 0.5)
+    draws |= {"cut_row": 9, "cut_column": 9} | changed
+    return torch.tensor([*draws.values()])[:, None]
+
+
+def test_each_change_alone():
+    x = torch.rand(1, 3, 32, 32) + 1
+    torch.testing.assert_close(augment(x, neutral()), x)
+    torch.testing.assert_close(augment(x, neutral(brightness=1)), x + 0.25)
+    torch.testing.assert_close(augment(x, neutral(saturation=0)).std(1), x.std(1) / 2)
+    torch.testing.assert_close(augment(x, neutral(contrast=1)).std(), x.std() * 1.3)
+    shifted = torch.zeros_like(x)
+    shifted[..., :-4, 2:] = x[..., 4:, :-2]
+    torch.testing.assert_close(augment(x, neutral(down=1, across=0.25)), shifted)
+    cut = x.clone()
+    cut[..., :7, 10:23] = 0
+    torch.testing.assert_close(augment(x, neutral(cut_row=0, cut_column=0.5)), cut)
+
+
+def test_it_is_differentiable():
+    x = torch.rand(2, 3, 8, 8, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(augment, (x, torch.rand(DRAWS, 2, dtype=torch.float64)), fast_mode=True)

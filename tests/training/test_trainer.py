@@ -1,0 +1,163 @@
+import json
+import os
+import signal
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import hitfast
+from hitfast import HITTrainer, InputError
+from hitfast.errors import TrainingDiverged
+from hitfast.training import trainer as engine
+from tests import tiny
+
+RECIPES = pytest.mark.parametrize("recipe", [tiny.FAST, tiny.PAPER], ids=["fast", "paper"])
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()[1:]]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_same_state(a, b):
+    torch.testing.assert_close(a.state.state_dict(), b.state.state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_folder_has_all_its_parts(tmp_path):
+    tiny.trainer(tmp_path).fit(steps=3, progress=False)
+    assert json.loads((tmp_path / "config.json").read_text())["version"] == 1
+    assert [path.name for path in (tmp_path / "samples").iterdir()] == ["step-0000003.png"]
+    last, event = logged(tmp_path)[-1], EventAccumulator(str(tmp_path)).Reload().Scalars("generator/image")[-1]
+    assert last["step"] == event.step == 3
+    assert last["generator/image"] == pytest.approx(event.value, rel=1e-4)
+
+
+@RECIPES
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, recipe):
+    data = tiny.write_tree(tmp_path / "data")
+    whole = tiny.trainer(tmp_path / "whole", recipe, data, lr_halving_steps=2)
+    whole.fit(steps=6, progress=False)
+    tiny.trainer(tmp_path / "parts", recipe, data, lr_halving_steps=2).fit(steps=3, progress=False)
+    resumed = HITTrainer(out=tmp_path / "parts", resume=True, device="cpu")
+    resumed.fit(steps=6, progress=False)
+    assert_same_state(resumed, whole)
+
+
+def test_the_seed_alone_decides_a_run(tmp_path):
+    outside = torch.get_rng_state()
+    a, b, other = (tiny.trainer(tmp_path / name, seed=seed) for name, seed in [("a", 1), ("b", 1), ("c", 2)])
+    losses = [trainer.step()["generator/image"] for trainer in (a, b, other)]
+    assert losses[0] == losses[1] != losses[2]
+    assert_same_state(a, b)
+    assert torch.equal(outside, torch.get_rng_state())
+
+
+def test_training_learns_to_rebuild_its_images(tmp_path):
+    trainer = tiny.trainer(tmp_path, lr=2e-3, image_weight=20)
+    losses = torch.stack([trainer.step()["generator/image"] for _ in range(60)])
+    assert losses[-10:].mean() < 0.7 * losses[:3].mean()
+
+
+def test_minutes_count_training_time_and_sheets_come_on_the_way(tmp_path, monkeypatch):
+    trainer = tiny.trainer(tmp_path)
+    clock = iter(range(0, 10**6, 10))  # each burst of steps takes ten seconds
+    monkeypatch.setattr(engine, "perf_counter", lambda: next(clock))
+    seen = []
+    trainer.fit(minutes=1, callbacks=[seen.append], progress=False)
+    assert [status.seconds for status in seen] == [0, 0, 10, 20, 30, 40, 50, 60]  # the first step of each kind is free
+    assert [(status.fraction, status.seconds_left) for status in seen[4::3]] == [(0.5, 30), (1, 0)]
+    assert seen[-1].images_per_second == 0.4
+    assert min(path.name for path in (tmp_path / "samples").iterdir()) == "step-0000004.png"
+
+
+@pytest.mark.parametrize("ending", [StopIteration, ZeroDivisionError, KeyboardInterrupt])
+def test_a_run_that_ends_early_is_saved(tmp_path, ending):
+    def stop(_status):
+        if ending is not KeyboardInterrupt:
+            raise ending
+        os.kill(os.getpid(), signal.SIGINT)
+
+    trainer, usual = tiny.trainer(tmp_path), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        if ending is StopIteration:
+            trainer.fit(callbacks=[stop], progress=False)
+        else:
+            with pytest.raises(ending):
+                trainer.fit(callbacks=[stop], progress=False)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert tiny.trainer(tmp_path, resume=True).steps == 1
+
+
+def test_non_finite_steps_change_no_weight_and_end_the_run(tmp_path):
+    trainer = tiny.trainer(tmp_path, ema_rate=1)
+    trainer.fit(steps=1, progress=False)
+    checkpoint, before = (
+        trainer.run.checkpoint.read_bytes(),
+        {k: v.clone() for k, v in trainer.state.state_dict().items()},
+    )
+    trainer.state["model"].generator.decoder.register_forward_hook(lambda *call: call[2] * torch.nan)
+    with pytest.raises(TrainingDiverged, match="generator/image"):
+        trainer.fit(steps=1000, progress=False)
+    torch.testing.assert_close(trainer.state.state_dict(), before, rtol=0, atol=0)
+    assert trainer.run.checkpoint.read_bytes() == checkpoint
+
+
+def test_a_run_is_replaced_only_on_request_and_only_by_one_that_can_start(tmp_path):
+    tiny.trainer(tmp_path).fit(steps=2, progress=False)
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for settings, message in [
+        ({}, "already holds a run.*--resume.*--overwrite"),
+        ({"overwrite": True, "data": "no/such/folder"}, "does not exist"),
+        ({"overwrite": True, "resume": True}, "not both"),
+        ({"resume": True, "size": 64}, "size is 32, not 64"),
+        ({"resume": True, "data": tiny.dataset([*tiny.RAGGED, "fox"])}, "added or removed: fox"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            tiny.trainer(tmp_path, **settings)
+    assert contents(tmp_path) == before
+    tiny.trainer(tmp_path, overwrite=True, seed=5).fit(steps=1, progress=False)
+    assert hitfast.load(tmp_path).config.seed == 5
+    assert [line["step"] for line in logged(tmp_path)] == [1]
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_folder_of_other_things_is_never_taken(tmp_path):
+    for name in ("config.json", "model.safetensors", "checkpoint.safetensors"):
+        (tmp_path / name).write_text("another program's")
+    with pytest.raises(InputError, match="not a hitfast run"):
+        tiny.trainer(tmp_path, overwrite=True)
+
+
+def test_two_trainers_cannot_write_one_run(tmp_path):
+    def intrude(_status):
+        with pytest.raises(InputError, match="being written"):
+            tiny.trainer(tmp_path, overwrite=True)
+
+    first = tiny.trainer(tmp_path)
+    first.fit(steps=1, callbacks=[intrude], progress=False)
+    tiny.trainer(tmp_path, resume=True).fit(steps=2, progress=False)
+    with pytest.raises(InputError, match="changed by another trainer"):
+        first.save()
+
+
+def test_resuming_drops_log_lines_that_the_checkpoint_does_not_cover(tmp_path):
+    tiny.trainer(tmp_path).fit(steps=1, progress=False)
+    with (tmp_path / "log.jsonl").open("a") as log:
+        log.write('{"step": 7}\n{"step": 8, "sec')
+    tiny.trainer(tmp_path, resume=True).fit(steps=2, progress=False)
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2]
+
+
+@RECIPES
+def test_bfloat16_starts_as_float32_does(tmp_path, recipe):
+    full, half = (
+        tiny.trainer(tmp_path / precision, recipe, precision=precision).step() for precision in ("fp32", "bf16")
+    )
+    assert full != half
+    torch.testing.assert_close(half, full, rtol=0.1, atol=0.03)
