@@ -1,0 +1,3 @@
+from hitfast.cli import main
+
+main()

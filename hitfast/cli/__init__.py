@@ -1,0 +1,35 @@
+"""The `hitfast` command. Each command imports torch only once it runs, so that `--help` answers at once."""
+
+import logging
+import sys
+
+import typer
+
+from hitfast.cli.demo import demo
+from hitfast.cli.doctor import doctor
+from hitfast.cli.train import train
+from hitfast.cli.translate import translate
+from hitfast.console import ConsoleHandler, report_error
+from hitfast.errors import InputError, TrainingDiverged
+
+app = typer.Typer(
+    help="Train and run unpaired image-to-image translation over a tree of categories.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo, train, translate, doctor):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.getLogger("hitfast").handlers = [ConsoleHandler()]
+    try:
+        app(prog_name="hitfast")
+    except (InputError, TrainingDiverged) as error:
+        report_error(error)
+        sys.exit(1)
+    except OSError as error:
+        report_error(f"{error.filename}: {error.strerror}" if error.filename else error)
+        sys.exit(1)

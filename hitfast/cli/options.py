@@ -1,0 +1,7 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+from typer import Option
+
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")]

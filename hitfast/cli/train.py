@@ -1,0 +1,61 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hitfast.cli.options import Device
+from hitfast.console import console
+from hitfast.errors import printable
+
+
+def train(
+    out: Annotated[Path, Option(help="The run folder to write.")],
+    data: Annotated[
+        Path | None, Argument(help="A folder with a subfolder for each category. --resume remembers it.")
+    ] = None,
+    recipe: Annotated[str | None, Option(help="fast or paper.", show_default="fast")] = None,
+    minutes: Annotated[float | None, Option(help="Training time, after start-up.", show_default="5")] = None,
+    steps: Annotated[int | None, Option(help="Train until the run has this many steps.")] = None,
+    size: Annotated[int | None, Option(help="Side of the training images.", show_default="128")] = None,
+    batch_size: Annotated[int | None, Option(help="Real images a step.", show_default="the recipe's")] = None,
+    seed: Annotated[int | None, Option(help="Seed of the weights and the batches.", show_default="0")] = None,
+    backbone: Annotated[
+        str | None, Option(metavar="NAME|PATH|none", help="A timm ResNet: its Hugging Face name, or local weights.")
+    ] = None,
+    config: Annotated[Path | None, Option(help="A TOML or JSON file of settings. Options take precedence.")] = None,
+    device: Device = None,
+    compile: Annotated[
+        bool | None, Option("--compile/--no-compile", help="Run torch.compile on the networks too, or on nothing.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+) -> None:
+    """Train a model on a tree of folders, such as cat/siamese/ and dog/samoyed/."""
+    from hitfast.hit.trainer import HITTrainer
+    from hitfast.training.trainer import check_limits
+
+    check_limits(minutes, steps)
+    trainer = HITTrainer(
+        data,
+        out,
+        config=config,
+        device=device,
+        compile=compile,
+        resume=resume,
+        overwrite=overwrite,
+        recipe=recipe,
+        size=size,
+        batch_size=batch_size,
+        seed=seed,
+        backbone=backbone,
+    )
+    tree, settings, folder = trainer.tree, trainer.config, printable(shlex.quote(str(out)))
+    console.print(
+        f"{trainer.image_count:,} images in {len(tree.leaves):,} categories; recipe {settings.recipe}, "
+        f"{settings.size} px, width {settings.width}, batch {settings.batch_size}, on {trainer.device}"
+    )
+    console.print(f"Sample sheets go to {printable(trainer.run.samples)}")
+    trainer.fit(minutes, steps)
+    target = printable(shlex.quote(tree.path(tree.leaves[-1])))
+    console.print(f"Saved at step {trainer.steps:,}. Next: hitfast translate {folder} PHOTO --to {target} --out out")

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from hitfast.cli.options import Device
+from hitfast.console import report_error, tracked
+from hitfast.errors import InputError, printable
+
+
+def translate(
+    run: Annotated[Path, Argument(help="A run folder or a model file.")],
+    inputs: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    out: Annotated[Path, Option(help="The folder for the results.")],
+    to: Annotated[str | None, Option(help="A category's name or path, such as dog or dog/samoyed.")] = None,
+    like: Annotated[Path | None, Option(help="A reference image to take the style from.")] = None,
+    n: Annotated[int, Option("-n", help="Results for each image.")] = 1,
+    seed: Annotated[int | None, Option(help="Makes the results repeatable.")] = None,
+    native: Annotated[bool, Option("--native", help="Run at each image's own resolution.")] = False,
+    device: Device = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results. Never an input.")] = False,
+) -> None:
+    """Translate images into a category, or into the style of a reference image."""
+    if (to is None) == (like is None):
+        raise InputError("give either --to CATEGORY or --like IMAGE")
+    from hitfast.hit.folders import FileTranslation
+    from hitfast.hit.model import load
+
+    work = FileTranslation(load(run, device), inputs, out, to, like, n, seed, native=native, overwrite=overwrite)
+    failed = False
+    for outcome in tracked(work, len(work), "Translating"):
+        if isinstance(outcome, InputError):
+            report_error(outcome)
+            failed = True
+        else:
+            print(*map(printable, outcome), sep="\n")
+    raise Exit(int(failed))
