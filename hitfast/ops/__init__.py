@@ -3,7 +3,8 @@
 from hitfast.ops.dispatch import Diagnosis, diagnose
 from hitfast.ops.divergence import divergence_loss
 from hitfast.ops.entropy import entropy_loss
-from hitfast.ops.kl import gaussian_kl, pairwise_kl
+from hitfast.ops.kl import gaussian_kl
+from hitfast.ops.kl_pairs import pairwise_kl
 from hitfast.ops.launch import build_info
 from hitfast.ops.norm import adain, instance_norm, sample_norm
 from hitfast.ops.paths import FallbackError, FallbackWarning, PathTaken, record_paths, reference_only, strict
