@@ -22,7 +22,8 @@ using Parameters = const Tensor* const[kParameters];
 Problem read_problem(Parameters parameters) {
   Problem problem{};
   for (int i = 0; i < kParameters; ++i) {
-    for (int axis = 0; axis < kAxes; ++axis) problem.size[axis] = std::max(problem.size[axis], parameters[i]->size[axis]);
+    const int64_t* size = parameters[i]->size;
+    for (int axis = 0; axis < kAxes; ++axis) problem.size[axis] = std::max(problem.size[axis], size[axis]);
   }
   for (int i = 0; i < kParameters; ++i) problem.parameter[i] = read_operand(*parameters[i], problem);
   return problem;

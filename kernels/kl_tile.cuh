@@ -54,7 +54,7 @@ __device__ __forceinline__ Coordinate load_coordinate(const Gaussians& nodes, in
 }
 
 __device__ __forceinline__ void stage_values(ValueStage::Nodes& stage, const Gaussians& nodes, int tile, int first_dim,
-                                    Side side) {
+                                             Side side) {
 #pragma unroll
   for (int pass = 0; pass < kTile * kValueDims / kThreads; ++pass) {
     const int dim = threadIdx.x % 8 + pass % 2 * 8, node = threadIdx.x / 8 + pass / 2 * (kThreads / 8);
@@ -71,7 +71,7 @@ __device__ __forceinline__ void stage_values(ValueStage::Nodes& stage, const Gau
 // operations a term. Otherwise they are added once for the pair, and a term takes three.
 template <bool kTermwise>
 __device__ __forceinline__ void tile_values(Patch& kl, ValueStage& stage, const Gaussians& nodes, int row_tile,
-                                   int column_tile) {
+                                            int column_tile) {
   const int row = patch_row(), column = patch_column();
   Patch sum = {};
   float logvar_sum = 0.f;
@@ -140,8 +140,8 @@ struct OwnedGradient {
 
 // Adds what one tile of pairs gives to the owned nodes, which are its kSide argument.
 template <Side kSide>
-__device__ __forceinline__ void add_tile_gradient(const OwnedGradient& owned, const TileWeights& weights, GradientStage& stage,
-                                         int other_tile) {
+__device__ __forceinline__ void add_tile_gradient(const OwnedGradient& owned, const TileWeights& weights,
+                                                  GradientStage& stage, int other_tile) {
   const Gaussians& nodes = owned.nodes;
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   for (int dim = lane; dim - lane < nodes.dims; dim += kGradientDims) {

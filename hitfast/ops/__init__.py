@@ -1,8 +1,10 @@
 """Fused ops for GANs. Each has a plain reference that is also its path wherever no kernel applies."""
 
+from hitfast.ops.bottlenext import bottlenext
 from hitfast.ops.dispatch import Diagnosis, diagnose
 from hitfast.ops.divergence import divergence_loss
 from hitfast.ops.entropy import entropy_loss
+from hitfast.ops.grouped_conv import grouped_conv2d
 from hitfast.ops.kl import gaussian_kl
 from hitfast.ops.kl_pairs import pairwise_kl
 from hitfast.ops.launch import build_info
@@ -19,11 +21,13 @@ __all__ = [
     "PathTaken",
     "adain",
     "adain_resblock",
+    "bottlenext",
     "build_info",
     "diagnose",
     "divergence_loss",
     "entropy_loss",
     "gaussian_kl",
+    "grouped_conv2d",
     "instance_norm",
     "pairwise_kl",
     "record_paths",
