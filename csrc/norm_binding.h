@@ -68,7 +68,8 @@ void norm(Call& call, const Tensor& x, const Tensor& gamma, const Tensor& beta, 
   require(x.size[1] > 0 && image.height * image.width > 0, "a norm's operand is empty");
   require(pad == 0 || (pad > 0 && std::min(image.height, image.width) >= 2 * int64_t(pad) + 2), "too wide a halo");
 
-  NormParams p{bool(grad), channels_last, x.dtype, int(out.size[0]), int(x.size[1]), int(image.height), int(image.width)};
+  NormParams p{bool(grad),     channels_last,     x.dtype,         int(out.size[0]),
+               int(x.size[1]), int(image.height), int(image.width)};
   p.x = map_view(x, p, 0, false);
   p.second = grad ? map_view(grad, p, pad, true) : map_view(residual, p, 0, false);
   p.out = map_view(out, p, grad ? 0 : pad, true);

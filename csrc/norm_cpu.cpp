@@ -19,21 +19,30 @@
 namespace hitfast {
 namespace {
 
-constexpr int kLanes = 64;                    // channels of a channels-last tile; partial sums of a planar one
-constexpr int kRunsPerFlush = 32;             // float32 sums this short lose next to nothing
+constexpr int kLanes = 64;                     // channels of a channels-last tile; partial sums of a planar one
+constexpr int kRunsPerFlush = 16;              // float32 sums this short lose next to nothing
 constexpr int64_t kElementsPerThread = 16384;  // fewer are not worth waking a thread for
 
 enum class Phase { kFused, kSum, kApply };
 
 struct Job {
   const NormParams& p;
-  int tile_channels, groups, chunks, chunk_pixels;
-  Sums* parts;         // [samples, channels, chunks], between the two phases
-  Sums* sample_sums;   // [samples], if channels share their statistics
+  int groups, chunks, chunk_pixels;
+  Divisor width;
+  Sums* parts;        // [samples, channels, chunks], between the two phases
+  Sums* sample_sums;  // [samples], if channels share their statistics
 };
 
 float gamma_of(const NormParams& p, int sample, int channel) {
   return p.gamma.data ? p.scale_offset + static_cast<const float*>(p.gamma.data)[p.gamma.index(sample, channel)] : 1;
+}
+
+// Leaves the total in the first lane.
+void add_lanes(double (&lanes)[kLanes]) {
+#pragma GCC unroll 8
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
 }
 
 template <bool kChannelsLast, bool kBackward>
@@ -42,17 +51,14 @@ class Tile {
 
   const Job& job;
   const NormParams& p;
-  int sample, chunk, first_channel, channels, start, stop;
+  int sample, chunk, first_channel, start, stop;
   MapView second;  // backward: the gradient, folded if it has a halo to fold
   Sums sums[kWidth];
   alignas(64) float mean[kWidth], scale[kWidth], shift[kWidth], grad_slope[kWidth], grad_shift[kWidth];
 
  public:
-  Tile(const Job& job, int64_t index) : job(job), p(job.p), second(p.second) {
-    chunk = index % job.chunks;
-    first_channel = index / job.chunks % job.groups * job.tile_channels;
-    sample = index / job.chunks / job.groups;
-    channels = std::min(job.tile_channels, p.channels - first_channel);
+  Tile(const Job& job, int sample, int group, int chunk)
+      : job(job), p(job.p), sample(sample), chunk(chunk), first_channel(group * kWidth), second(p.second) {
     start = chunk * job.chunk_pixels;
     stop = std::min(start + job.chunk_pixels, p.height * p.width);
     // x's gradient has room for the folded one, and is computed from it in place.
@@ -64,10 +70,10 @@ class Tile {
     const int64_t entry = int64_t(sample) * p.channels + first_channel;
     if (phase != Phase::kApply) {
       if (second.data != p.second.data) fold_gradient();
-      for (int k = 0; kBackward && k < channels; ++k) keep(k, coefficients(k, p.statistics[entry + k]));
+      for (int k = 0; kBackward && k < channels(); ++k) keep(k, coefficients(k, p.statistics[entry + k]));
       sum();
     }
-    for (int k = 0; k < channels; ++k) {
+    for (int k = 0; k < channels(); ++k) {
       Sums* parts = job.parts + (phase == Phase::kFused ? 0 : (entry + k) * job.chunks);
       if (phase == Phase::kSum) parts[chunk] = sums[k];
       if (phase == Phase::kApply) sums[k] = add_up<kBackward>(job.chunks, [&](int i) { return parts[i]; });
@@ -83,17 +89,22 @@ class Tile {
  private:
   static constexpr int own(int i) { return kChannelsLast ? i : 0; }  // the channel of a run's element
 
+  int channels() const { return kChannelsLast ? std::min(kWidth, p.channels - first_channel) : 1; }
+
   float* origin(const MapView& view) const { return view.origin<float>(sample, first_channel); }
 
   // body(h, w, length) for each contiguous run of at most `longest` elements.
   template <class Body>
   void for_each_run(int longest, Body body) const {
-    for (int h = start / p.width; h * p.width < stop; ++h) {
+    const int across = channels();
+    for (int h = job.width.quotient(start); h * p.width < stop; ++h) {
       const int end = std::min(p.width, stop - h * p.width);
       for (int w = std::max(0, start - h * p.width); w < end; w += kChannelsLast ? 1 : longest) {
-        // A constant length unrolls into whole vectors.
-        const int length = kChannelsLast ? channels : std::min(longest, end - w);
-        if (length == kLanes) body(h, w, kLanes);
+        // The usual lengths, as constants, unroll into whole vectors.
+        const int length = kChannelsLast ? across : std::min(longest, end - w);
+        if (length == 64) body(h, w, 64);
+        else if (length == 32) body(h, w, 32);
+        else if (length == 16) body(h, w, 16);
         else body(h, w, length);
       }
     }
@@ -102,17 +113,20 @@ class Tile {
   // body(h, w, halo_h, halo_w, length) for each run of the interior and each place in the halo that reflects it.
   template <class Body>
   void for_each_reflection(Body body) const {
-    for_each_run(p.width, [&](int h, int first, int length) {
-      const int dh = mirror_offset(h, p.height, p.pad), end = first + (kChannelsLast ? 1 : length);
-      if (dh) body(h, first, h + dh, first, length);
-      for (const int edge : {1, p.width - 1 - p.pad}) {
-        for (int w = std::max(first, edge); w < std::min(end, edge + p.pad); ++w) {
-          const int halo_w = w + mirror_offset(w, p.width, p.pad);
-          body(h, w, h, halo_w, channels);
-          if (dh) body(h, w, h + dh, halo_w, channels);
-        }
+    const int across = channels(), pad = p.pad, width = p.width;
+    for (int h = job.width.quotient(start); h * width < stop; ++h) {
+      const int first = std::max(0, start - h * width), end = std::min(width, stop - h * width);
+      const int halo_h = h + mirror_offset(h, p.height, pad);
+      for (int w = first; halo_h != h && w < end; w += kChannelsLast ? 1 : width) {
+        body(h, w, halo_h, w, kChannelsLast ? across : end - first);
       }
-    });
+      const auto reflect_column = [&](int w, int halo_w) {
+        if (w < first || w >= end) return;
+        body(h, w, h, halo_w, across);
+        if (halo_h != h) body(h, w, halo_h, halo_w, across);
+      };
+      for (int i = 1; i <= pad; ++i) reflect_column(i, -i), reflect_column(width - 1 - i, width - 1 + i);
+    }
   }
 
   void fold_gradient() const {
@@ -144,18 +158,21 @@ class Tile {
     });
   }
 
-  // The mean of up to 16 values spread over the tile: even an outlier among them leaves it near enough to the mean.
+  // The mean of up to 8 values spread over the tile: even an outlier among them leaves it near enough to the mean.
   void choose_pivots(const float* x) {
-    const int count = std::min(16, stop - start), spacing = (stop - start) / count;
-    const auto at = [&](int pixel) { return x + p.x.offset(pixel / p.width, pixel % p.width); };
+    const int count = std::min(8, stop - start), spacing = (stop - start) / count;
+    const auto at = [&](int pixel) {
+      const int h = job.width.quotient(pixel);
+      return x + p.x.offset(h, pixel - h * p.width);
+    };
     const float* leading = at(start);
-    for (int k = 0; k < channels; ++k) mean[own(k)] = 0;
+    for (int k = 0; k < channels(); ++k) mean[own(k)] = 0;
     for (int n = 1; n < count; ++n) {
       const float* values = at(start + n * spacing);
 #pragma omp simd
-      for (int k = 0; k < channels; ++k) mean[own(k)] += values[k] - leading[k];
+      for (int k = 0; k < channels(); ++k) mean[own(k)] += values[k] - leading[k];
     }
-    for (int k = 0; k < channels; ++k) mean[own(k)] = leading[k] + mean[own(k)] / count;
+    for (int k = 0; k < channels(); ++k) mean[own(k)] = leading[k] + mean[own(k)] / count;
   }
 
   void sum() {
@@ -178,13 +195,8 @@ class Tile {
       if (++runs % kRunsPerFlush == 0) flush();
     });
     flush();
-    if (!kChannelsLast) {
-      double a = 0, b = 0;
-#pragma omp simd reduction(+ : a, b)
-      for (int i = 0; i < kLanes; ++i) a += first_total[i], b += other_total[i];
-      first_total[0] = a, other_total[0] = b;
-    }
-    for (int k = 0; k < channels; ++k) {
+    if (!kChannelsLast) add_lanes(first_total), add_lanes(other_total);
+    for (int k = 0; k < channels(); ++k) {
       sums[own(k)] = {kBackward ? 0 : mean[own(k)], float(stop - start), float(first_total[k]), float(other_total[k])};
     }
   }
@@ -196,7 +208,8 @@ class Tile {
   }
 
   void keep(int k, Coefficients c) {
-    mean[k] = c.mean, scale[k] = c.scale, shift[k] = c.shift, grad_slope[k] = c.grad_slope, grad_shift[k] = c.grad_shift;
+    mean[k] = c.mean, scale[k] = c.scale, shift[k] = c.shift, grad_slope[k] = c.grad_slope,
+    grad_shift[k] = c.grad_shift;
   }
 
   void store(const ChannelView& view, int k, float value) const {
@@ -249,11 +262,20 @@ class Tile {
   }
 };
 
-FOR_EACH_VECTOR_WIDTH void run_tile(const Job& job, int64_t index, Phase phase) {
-  if (job.p.channels_last && job.p.backward) Tile<true, true>(job, index).run(phase);
-  else if (job.p.channels_last) Tile<true, false>(job, index).run(phase);
-  else if (job.p.backward) Tile<false, true>(job, index).run(phase);
-  else Tile<false, false>(job, index).run(phase);
+FOR_EACH_VECTOR_WIDTH void run_tile(const Job& job, int sample, int group, int chunk, Phase phase) {
+  if (job.p.channels_last && job.p.backward) Tile<true, true>(job, sample, group, chunk).run(phase);
+  else if (job.p.channels_last) Tile<true, false>(job, sample, group, chunk).run(phase);
+  else if (job.p.backward) Tile<false, true>(job, sample, group, chunk).run(phase);
+  else Tile<false, false>(job, sample, group, chunk).run(phase);
+}
+
+void run_tiles(const Job& job, Phase phase) {
+#pragma omp for schedule(static) collapse(3)
+  for (int sample = 0; sample < job.p.samples; ++sample) {
+    for (int group = 0; group < job.groups; ++group) {
+      for (int chunk = 0; chunk < job.chunks; ++chunk) run_tile(job, sample, group, chunk, phase);
+    }
+  }
 }
 
 // In two levels, which keeps the float32 sums short.
@@ -280,28 +302,26 @@ void run(Call&, const NormParams& p) {
   const bool fused = chunks == 1 && !p.per_sample;
 
   std::vector<Sums> parts(fused ? 0 : entries * chunks), sample_sums(p.per_sample ? p.samples : 0);
-  const Job job{p, tile_channels, groups, chunks, chunk_pixels, parts.data(), sample_sums.data()};
+  const Job job{p, groups, chunks, chunk_pixels, Divisor(p.width), parts.data(), sample_sums.data()};
   // Always the whole team or none of it: OpenMP ends and restarts threads when a team's size changes.
 #pragma omp parallel if (threads > 1)
   {
-#pragma omp for schedule(static)
-    for (int64_t tile = 0; tile < strips * chunks; ++tile) run_tile(job, tile, fused ? Phase::kFused : Phase::kSum);
+    run_tiles(job, fused ? Phase::kFused : Phase::kSum);
     if (p.per_sample) {
 #pragma omp for schedule(static)
       for (int n = 0; n < p.samples; ++n) {
         sample_sums[n] = p.backward ? sum_over_sample<true>(job, n) : sum_over_sample<false>(job, n);
       }
     }
-    if (!fused) {
-#pragma omp for schedule(static) nowait
-      for (int64_t tile = 0; tile < strips * chunks; ++tile) run_tile(job, tile, Phase::kApply);
-    }
+    if (!fused) run_tiles(job, Phase::kApply);
   }
 }
 
 std::string describe(int) {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx512f") ? "OpenMP, AVX-512" : __builtin_cpu_supports("avx2") ? "OpenMP, AVX2" : "OpenMP, SSE2";
+  return __builtin_cpu_supports("avx512f") ? "OpenMP, AVX-512"
+         : __builtin_cpu_supports("avx2")  ? "OpenMP, AVX2"
+                                           : "OpenMP, SSE2";
 #else
   return "OpenMP";
 #endif

@@ -16,10 +16,14 @@ Values describe_plan(Call& call, int64_t samples, int64_t channels, int64_t pixe
                      int operands, bool channels_last, bool per_sample) {
   const NormShape shape{samples, channels, pixels, element_bytes, vector, operands, channels_last, per_sample};
   const NormPlan plan = plan_norm(shape, device_info(call.stream.device));
-  return {{"launches", plan.fused ? 1 : 2 + plan.merge}, {"blocks", plan.blocks},
-          {"tile_channels", plan.tile_channels},         {"groups", plan.groups},
-          {"chunks", plan.chunks},                       {"chunk_steps", plan.chunk_steps},
-          {"items", plan.items},                         {"shared_bytes", plan.shared_bytes}};
+  return {{"launches", plan.fused ? 1 : 2 + plan.merge},
+          {"blocks", plan.blocks},
+          {"tile_channels", plan.tile_channels},
+          {"groups", plan.groups},
+          {"chunks", plan.chunks},
+          {"chunk_steps", plan.chunk_steps},
+          {"items", plan.items},
+          {"shared_bytes", plan.shared_bytes}};
 }
 
 const Export norm_export("cuda_norm", norm<run>);

@@ -45,7 +45,14 @@ template <class T, int N>
 struct alignas(sizeof(T) * N) Packed {
   T element[N];
 
-  __device__ __forceinline__ float operator[](int i) const { return to_float(element[i]); }
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16> && N % 2 == 0) {
+      unsigned pair;  // one instruction an element; taken singly, the upper halves cost two
+      memcpy(&pair, element + i / 2 * 2, sizeof(pair));
+      return __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
+    }
+    return to_float(element[i]);
+  }
 
   __device__ __forceinline__ static Packed of(const float (&values)[N]) {
     Packed packed;

@@ -15,6 +15,9 @@ __device__ __forceinline__ T* shared_memory() {
 // Clusters exist from sm_90. Code built for older devices is never launched in one, and traps if it is.
 #if __CUDA_ARCH__ >= 900
 __device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // The same shared variable in another block of the cluster.
@@ -24,6 +27,7 @@ __device__ __forceinline__ const T* cluster_peer(const T* mine, int rank) {
 }
 #else
 __device__ __forceinline__ void cluster_arrive() { __trap(); }
+__device__ __forceinline__ void cluster_arrive_relaxed() {}
 __device__ __forceinline__ void cluster_wait() {}
 
 template <class T>

@@ -12,10 +12,16 @@ namespace {
 
 enum class Phase { kFused, kSum, kApply };
 
+// Within a tile, an access is at step * stride + rows_crossed * gap. 32 bits suffice, whatever the tensor's size.
+struct Walk {
+  int stride, gap;
+};
+
 struct Tiling {
   Phase phase;
+  Walk x, second, out, residual_grad;
   Divisor chunks, groups, row_steps;  // row_steps: accesses along one row of the image
-  int lanes, rows;                    // threads across the tile's columns, and down each; powers of two
+  int rows;                           // threads down each column of the tile; a power of two
   int row_bits;                       // the bits of threadIdx.x that number the row; the others number the lane
   int tile_channels, steps, chunk_steps, items, slots;
   int skew;
@@ -36,15 +42,24 @@ __device__ __forceinline__ Sums warp_add_up(int count, Part part) {
 template <class T, int kVector, int kChannels, bool kBackward>
 class Tile {
   using Vector = Packed<T, kVector>;
-  struct Position { int h, w; };
+  static constexpr int kPixels = kVector / kChannels;
+  static constexpr bool kMayHaveHalo = kPixels == 1;  // a halo would misalign vectors of pixels
+
+  struct Position {
+    int step, rows_crossed;
+  };
+  struct Mirror {
+    int down, across;
+  };  // from a pixel to its reflections in the halo; 0 for none
 
   const NormParams& p;
   const Tiling& t;
   int sample, chunk, first_channel;
-  int column;           // this thread's first channel, within the tile
-  int row, start;       // its place in the column, and the chunk's first step
-  int items;            // its accesses
-  Vector *xs, *seconds; // its staged operands, kNormThreads apart
+  int column;            // this thread's first channel, within the tile
+  int row;               // its place in the column
+  int start_h, start_w;  // where the chunk begins, in image rows and in steps along one
+  int items;             // its accesses
+  Vector *xs, *seconds;  // its staged operands, kNormThreads apart
   Sums *warp_sums, *tile_sums;
   Coefficients* coefficients;
 
@@ -58,7 +73,8 @@ class Tile {
     first_channel = (strip - sample * t.groups.value) * t.tile_channels;
     column = gather_bits(threadIdx.x, ~t.row_bits) * kChannels;
     row = gather_bits(threadIdx.x, t.row_bits);
-    start = chunk * t.chunk_steps;
+    const int start = chunk * t.chunk_steps;
+    start_h = t.row_steps.quotient(start), start_w = start - start_h * t.row_steps.value;
 
     const int length = first_channel + column < p.channels ? max(0, min(t.chunk_steps, t.steps - start)) : 0;
     const int whole = length >> __popc(t.row_bits);
@@ -117,8 +133,12 @@ class Tile {
     }
     __syncthreads();
 
-    apply();
-    if (clustered) cluster_wait();  // shared memory must outlive the peers' reads
+    // A block's shared memory must outlive its peers' reads of it.
+    if (clustered) cluster_arrive_relaxed();
+    if constexpr (kBackward) apply_backward();
+    else if (p.second.data) apply_forward<true>();
+    else apply_forward<false>();
+    if (clustered) cluster_wait();
   }
 
  private:
@@ -127,26 +147,35 @@ class Tile {
     return (value & mask) >> (__ffs(mask) - 1);
   }
 
-  // The skew walks a thread across the image's columns, so that none is left with a whole border to fold.
+  // The skew walks a thread across the image's columns, so that none is left with a whole border to reflect.
   __device__ __forceinline__ int step(int item) const { return item * t.rows + ((row + item * t.skew) & (t.rows - 1)); }
 
   __device__ __forceinline__ Position position(int item) const {
-    const int index = start + step(item), h = t.row_steps.quotient(index);
-    return {h, int(index - h * t.row_steps.value) * (kVector / kChannels)};
+    return {step(item), t.row_steps.quotient(start_w + step(item))};
   }
 
+  __device__ __forceinline__ int h_of(Position where) const { return start_h + where.rows_crossed; }
+  __device__ __forceinline__ int w_of(Position where) const {
+    return start_w + where.step - where.rows_crossed * p.width;
+  }
+
+  // The same as asking mirror_of, in the few instructions that every access can afford.
+  __device__ __forceinline__ bool is_reflected(Position where) const {
+    const auto near_edge = [&](int i, int size) { return unsigned(min(i, size - 1 - i) - 1) < unsigned(p.pad); };
+    return kMayHaveHalo && (near_edge(h_of(where), p.height) | near_edge(w_of(where), p.width));
+  }
+
+  __device__ __forceinline__ Mirror mirror_of(Position where) const {
+    return {mirror_offset(h_of(where), p.height, p.pad), mirror_offset(w_of(where), p.width, p.pad)};
+  }
+
+  // The chunk's first pixel, in this thread's column.
   __device__ __forceinline__ T* origin(const MapView& view) const {
-    return view.origin<T>(sample, first_channel + column);
+    return view.origin<T>(sample, first_channel + column) + view.offset(start_h, start_w * kPixels);
   }
 
-  __device__ __forceinline__ static Vector& at(T* origin, const MapView& view, int h, int w) {
-    return *reinterpret_cast<Vector*>(origin + view.offset(h, w));
-  }
-
-  // Planar vectors are not used with a halo, which would break their alignment.
-  __device__ __forceinline__ Position mirrors(Position where) const {
-    if (kChannels != kVector || p.pad == 0) return {0, 0};
-    return {mirror_offset(where.h, p.height, p.pad), mirror_offset(where.w, p.width, p.pad)};
+  __device__ __forceinline__ static Vector& at(T* origin, Walk walk, Position where) {
+    return *reinterpret_cast<Vector*>(origin + (where.step * walk.stride + where.rows_crossed * walk.gap));
   }
 
   __device__ __forceinline__ float gamma_of(int channel) const {
@@ -164,10 +193,10 @@ class Tile {
     unsigned to_fold = 0;
 #pragma unroll 4
     for (int item = 0; item < items; ++item) {
-      const Position where = position(item), mirror = mirrors(where);
-      copy_async(xs + item * kNormThreads, &at(x, p.x, where.h, where.w));
-      if (kBackward && p.reflect && (mirror.h | mirror.w)) to_fold |= 1u << item;
-      else if (wants_second) copy_async(seconds + item * kNormThreads, &at(second, p.second, where.h, where.w));
+      const Position where = position(item);
+      copy_async(xs + item * kNormThreads, &at(x, t.x, where));
+      if (kBackward && p.reflect && is_reflected(where)) to_fold |= 1u << item;
+      else if (wants_second) copy_async(seconds + item * kNormThreads, &at(second, t.second, where));
     }
     // Last, and each lane at its own item: the waits for these loads overlap each other and the copies.
     for (; to_fold; to_fold &= to_fold - 1) fold(second, __ffs(to_fold) - 1);
@@ -175,27 +204,27 @@ class Tile {
 
   // Stages a border pixel's gradient together with that of its reflections.
   __device__ __forceinline__ void fold(T* grad, int item) {
-    const Position where = position(item), mirror = mirrors(where);
-    const int h = where.h + mirror.h, w = where.w + mirror.w;
+    const Position where = position(item);
+    const Mirror mirror = mirror_of(where);
+    const auto load = [&](int down, int across) { return at(grad + p.second.offset(down, across), t.second, where); };
     // With only one reflection these repeat two addresses, which is cheaper than a branch between the loads.
-    const Vector own = at(grad, p.second, where.h, where.w), above = at(grad, p.second, h, where.w);
-    const Vector beside = at(grad, p.second, where.h, w), corner = at(grad, p.second, h, w);
+    const Vector own = load(0, 0), both = load(mirror.down, mirror.across);
+    const Vector down = load(mirror.down, 0), across = load(0, mirror.across);
+    const bool corner = mirror.down && mirror.across;
     float folded[kVector];
 #pragma unroll
-    for (int j = 0; j < kVector; ++j) folded[j] = own[j] + corner[j] + (mirror.h && mirror.w ? above[j] + beside[j] : 0);
+    for (int j = 0; j < kVector; ++j) folded[j] = own[j] + both[j] + (corner ? down[j] + across[j] : 0);
     seconds[item * kNormThreads] = Vector::of(folded);
   }
 
   __device__ __forceinline__ void sum_within_warps() {
     Sums sums[kChannels];
     Coefficients c[kChannels];
+    if (kBackward) load_coefficients(c);
     wait_for_copies();
     const Vector leading = items ? xs[0] : Vector{};
 #pragma unroll
-    for (int k = 0; k < kChannels; ++k) {
-      sums[k] = {kBackward ? 0 : leading[k], float(items * (kVector / kChannels)), 0, 0};
-      if (kBackward) c[k] = coefficients[column + k];
-    }
+    for (int k = 0; k < kChannels; ++k) sums[k] = {kBackward ? 0 : leading[k], float(items * kPixels), 0, 0};
 #pragma unroll 2
     for (int item = 0; item < items; ++item) {
       const Vector x = xs[item * kNormThreads], grad = kBackward ? seconds[item * kNormThreads] : x;
@@ -240,7 +269,6 @@ class Tile {
     cluster_arrive();
     cluster_wait();
     if (owner) own = add_up<kBackward>(t.chunks.value, [&](int rank) { return *cluster_peer(mine, rank); });
-    cluster_arrive();  // waited for only at the end
     return own;
   }
 
@@ -251,37 +279,69 @@ class Tile {
         count, [&](int i) { return kBackward ? parts[i].times(gamma_of(i / t.part_count)) : parts[i]; });
   }
 
-  __device__ __forceinline__ void apply() {
-    Coefficients c[kChannels];
+  __device__ __forceinline__ void load_coefficients(Coefficients (&c)[kChannels]) const {
 #pragma unroll
     for (int k = 0; k < kChannels; ++k) c[k] = coefficients[column + k];
-    T *out = origin(p.out), *residual_grad = origin(p.residual_grad);
+  }
+
+  template <bool kResidual>
+  __device__ __forceinline__ void apply_forward() {
+    Coefficients c[kChannels];
+    load_coefficients(c);
+    T* y = origin(p.out);
+    unsigned to_reflect = 0;
     wait_for_copies();
-#pragma unroll 1
+#pragma unroll 2
     for (int item = 0; item < items; ++item) {
-      const Vector x = xs[item * kNormThreads];
-      const Vector second = kBackward || p.second.data ? seconds[item * kNormThreads] : Vector{};
+      const Vector x = xs[item * kNormThreads], residual = kResidual ? seconds[item * kNormThreads] : x;
       float values[kVector];
 #pragma unroll
       for (int j = 0; j < kVector; ++j) {
         const Coefficients& k = c[j % kChannels];
-        const float centred = x[j] - k.mean, preactivation = centred * k.scale + k.shift;
-        if (kBackward) values[j] = gated(second[j], preactivation, p.slope) * k.scale + (centred * k.grad_slope + k.grad_shift);
-        else values[j] = gated(preactivation, preactivation, p.slope) + second[j];
+        const float preactivation = (x[j] - k.mean) * k.scale + k.shift;
+        values[j] = gated(preactivation, preactivation, p.slope);
+        if (kResidual) values[j] += residual[j];
       }
       const Position where = position(item);
       const Vector result = Vector::of(values);
-      at(out, p.out, where.h, where.w) = result;
-      if (!kBackward) write_halo(out, where, p.reflect ? result : Vector{});
-      else if (p.residual_grad.data) at(residual_grad, p.residual_grad, where.h, where.w) = second;
+      at(y, t.out, where) = result;
+      if (is_reflected(where)) xs[item * kNormThreads] = result, to_reflect |= 1u << item;
     }
+    for (; to_reflect; to_reflect &= to_reflect - 1) write_halo(y, __ffs(to_reflect) - 1);
   }
 
-  __device__ __forceinline__ void write_halo(T* out, Position where, Vector value) const {
-    const Position mirror = mirrors(where);
-    if (mirror.h) at(out, p.out, where.h + mirror.h, where.w) = value;
-    if (mirror.w) at(out, p.out, where.h, where.w + mirror.w) = value;
-    if (mirror.h && mirror.w) at(out, p.out, where.h + mirror.h, where.w + mirror.w) = value;
+  __device__ __forceinline__ void write_halo(T* y, int item) const {
+    const Position where = position(item);
+    const Mirror mirror = mirror_of(where);
+    Vector value = xs[item * kNormThreads];
+    if (!p.reflect) value = Vector{};
+    const auto write = [&](int down, int across) { at(y + p.out.offset(down, across), t.out, where) = value; };
+    write(mirror.down, mirror.across);
+    if (mirror.down && mirror.across) write(mirror.down, 0), write(0, mirror.across);
+  }
+
+  __device__ __forceinline__ void apply_backward() {
+    Coefficients c[kChannels];
+    load_coefficients(c);
+    T* x_grad = origin(p.out);
+    wait_for_copies();
+#pragma unroll 1
+    for (int item = 0; item < items; ++item) {
+      const Vector x = xs[item * kNormThreads], grad = seconds[item * kNormThreads];
+      float values[kVector];
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) {
+        const Coefficients& k = c[j % kChannels];
+        const float centred = x[j] - k.mean, g = gated(grad[j], centred * k.scale + k.shift, p.slope);
+        values[j] = g * k.scale + (centred * k.grad_slope + k.grad_shift);
+      }
+      at(x_grad, t.out, position(item)) = Vector::of(values);
+    }
+    if (!p.residual_grad.data) return;
+    T* residual_grad = origin(p.residual_grad);
+#pragma unroll 1
+    for (int item = 0; item < items; ++item)
+      at(residual_grad, t.residual_grad, position(item)) = seconds[item * kNormThreads];
   }
 };
 
@@ -296,7 +356,7 @@ constexpr int kMergeWarps = 4;
 
 // A warp adds up the chunks of one channel.
 template <bool kBackward>
-__global__ void __launch_bounds__(kMergeWarps * kWarpSize)
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize)
     merge_kernel(const Sums* parts, Sums* totals, int64_t entries, int chunks) {
   const int64_t entry = int64_t(blockIdx.x) * kMergeWarps + threadIdx.x / kWarpSize;
   if (entry >= entries) return;
@@ -315,11 +375,21 @@ Tiling tiling_of(const NormParams& p, const NormPlan& plan) {
   const int row_steps = p.channels_last ? p.width : p.width / plan.vector;
   Tiling t{};
   t.chunks = Divisor(plan.chunks), t.groups = Divisor(plan.groups), t.row_steps = Divisor(row_steps);
-  t.lanes = plan.lanes, t.rows = kNormThreads / plan.lanes;
-  t.row_bits = (t.rows - 1) * (p.channels_last ? t.lanes : 1);  // neighbouring threads read neighbouring memory
+  const auto walk = [&](const MapView& view) {
+    const int64_t stride = view.pixel * int64_t(p.width / row_steps),
+                  gap = p.height > 1 ? view.row - row_steps * stride : 0;
+    const int64_t steps = std::min(plan.chunk_steps, p.height * row_steps);
+    if (steps * stride + ceil_div<int64_t>(steps, row_steps) * std::abs(gap) > INT32_MAX) {
+      throw std::invalid_argument("a norm's operand has its pixels too far apart");
+    }
+    return Walk{int(stride), int(gap)};
+  };
+  t.x = walk(p.x), t.second = walk(p.second), t.out = walk(p.out), t.residual_grad = walk(p.residual_grad);
+  t.rows = kNormThreads / plan.lanes;
+  t.row_bits = (t.rows - 1) * (p.channels_last ? plan.lanes : 1);  // neighbouring threads read neighbouring memory
   t.tile_channels = plan.tile_channels, t.steps = p.height * row_steps, t.chunk_steps = plan.chunk_steps;
   t.items = plan.items, t.slots = plan.slots;
-  t.skew = p.backward && p.pad ? 5 : 0;
+  t.skew = p.pad && p.channels_last ? 5 : p.pad ? 8 : 0;  // planar rows keep their 32-byte sectors
   return t;
 }
 
@@ -341,7 +411,8 @@ void launch_norm(const NormParams& p, const NormPlan& plan, Sums* workspace, Str
     const int64_t entries = int64_t(p.samples) * p.channels;
     const LaunchShape merging{unsigned(ceil_div<int64_t>(entries, kMergeWarps)), kMergeWarps * kWarpSize};
     t.parts = workspace + entries * plan.chunks, t.part_count = 1;
-    launch(p.backward ? merge_kernel<true> : merge_kernel<false>, merging, stream, workspace, t.parts, entries, plan.chunks);
+    launch(p.backward ? merge_kernel<true> : merge_kernel<false>, merging, stream, workspace, t.parts, entries,
+           plan.chunks);
   }
   t.phase = Phase::kApply;
   launch(kernel, shape, stream, p, t);

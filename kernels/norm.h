@@ -47,9 +47,9 @@ struct NormParams {
   int samples, channels, height, width;
 
   MapView x;
-  MapView second;         // forward: the residual, if any. backward: the gradient of y
-  MapView out;            // forward: y. backward: the gradient of x
-  MapView residual_grad;  // backward, if wanted: the gradient of y with its halo folded in
+  MapView second;                                  // forward: the residual, if any. backward: the gradient of y
+  MapView out;                                     // forward: y. backward: the gradient of x
+  MapView residual_grad;                           // backward, if wanted: the gradient of y with its halo folded in
   ChannelView gamma, beta, gamma_grad, beta_grad;  // each optional
   Statistics* statistics;                          // [samples, channels]
 

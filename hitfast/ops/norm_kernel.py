@@ -1,5 +1,6 @@
 """The norm family's kernels as differentiable operators. The CUDA and the CPU kernel take the same arguments."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +26,11 @@ def unsupported(x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: 
     elements = x.numel()
     if elements == 0:
         return "the input is empty"
-    if elements >= 2**26:  # only offsets are 64-bit in the kernels
+    # The kernels take any number of elements, but count each axis in 32 bits. Asking would bound a traced size.
+    if not torch.compiler.is_compiling() and elements >= 2**26:
         samples, channels = x.shape[:2]
-        if max(samples, channels) >= 2**26 or max(elements // (samples * channels), *x.stride()[-2:]) >= 2**29:
+        pixels = elements // (samples * channels)
+        if samples >= 2**26 or channels >= 2**16 or max(pixels, x.shape[-1] * x.stride(-1)) >= 2**29:
             return "one axis of the input is too long"
     return ""
 
@@ -38,7 +41,7 @@ def norm_kernel(
     """`norm_reference` by the kernel for x's device."""
     pad, mode = options.pad, options.padding_mode
     if on_cpu_kernels(x):  # which know only float32
-        gamma, beta = (None if affine is None else affine.float() for affine in (gamma, beta))
+        gamma, beta = None if gamma is None else gamma.float(), None if beta is None else beta.float()
         if x.dtype != torch.float32:
             return norm_kernel(op, x.float(), gamma, beta, residual, options).to(x.dtype)
     # The kernels write a halo in which each pixel is reflected at most once along each axis.
@@ -150,6 +153,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     x, gamma, beta, statistics = ctx.saved_tensors
     needed, residual_shape = ctx.needs_input_grad, ctx.residual_shape
     folds = needed[3] and residual_shape[-1] != grad.shape[-1]  # otherwise the residual's gradient is y's own
+    x_grad: Tensor | None
     if OPS[ctx.op].use_backward_kernel(grad):
         wanted = [needed[1], needed[2], folds]
         found = _norm_backward(grad, x, gamma, beta, statistics, wanted, *ctx.options)
@@ -157,10 +161,9 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
         x_grad = _sum_repeats(found[0], x.shape[0])
         gamma_grad, beta_grad, folded = [next(rest) if want else None for want in wanted]
     else:
-        options = NormOptions(*ctx.options)
         stand_in = x.new_zeros((grad.shape[0], *x.shape[1:]), requires_grad=True) if folds else None
         x_grad, gamma_grad, beta_grad, folded = reference_gradients(
-            lambda *tensors: norm_reference(*tensors, options=options),
+            partial(norm_reference, options=NormOptions(*ctx.options)),
             (x, gamma, beta, stand_in),
             (*needed[:3], folds),
             grad,

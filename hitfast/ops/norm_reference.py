@@ -63,9 +63,9 @@ def norm_reference(
         return add_residual(pad2d(y, options.pad, options.padding_mode), residual).to(x.dtype)
     if residual is not None:
         y = add_residual(y, residual)
-    # ReLU's derivative reads its output, which the caller is free to overwrite.
-    y = y.to(x.dtype, copy=options.slope == 0 and residual is None and not options.pad)
-    return pad2d(y, options.pad, options.padding_mode)
+    elif options.slope == 0 and y.requires_grad and y.dtype == x.dtype and not options.pad:
+        y = y.clone()  # ReLU's derivative reads its output, which the caller is free to overwrite
+    return pad2d(y.to(x.dtype), options.pad, options.padding_mode)
 
 
 def _standardise(x: Tensor, options: NormOptions) -> Tensor:

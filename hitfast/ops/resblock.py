@@ -94,10 +94,13 @@ def _check_weights(x: Tensor, w1: Tensor, w2: Tensor) -> None:
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
     draw = partial(torch.randn, generator=generator)
     x = draw(2, 8, 9, 10).contiguous(memory_format=torch.channels_last)
-    # cuDNN may round to TF32, which would flip some signs under an activation and blur the comparison.
-    block = partial(adain_resblock, activation=None, styles_per_sample=2, padded_output=True)
-    inputs = (x, *draw(2, 8, 8, 3, 3), *draw(3, 4, 8))
-    yield Sample(lambda *tensors: block(*tensors[:4], None, *tensors[4:]), inputs, tolerance=5e-3)
+
+    def block(x: Tensor, weights: Tensor, styles: Tensor) -> Tensor:
+        # No activation: cuDNN may round to TF32, which would flip some signs under one and blur the comparison.
+        (w1, w2), (gamma1, gamma2, beta2) = weights, styles
+        return adain_resblock(x, w1, w2, gamma1, None, gamma2, beta2, activation=None, styles_per_sample=2)
+
+    yield Sample(block, (x, draw(2, 8, 8, 3, 3), draw(3, 4, 8)), tolerance=5e-3)
 
 
 Op("adain_resblock", {}, _samples)

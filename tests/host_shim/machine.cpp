@@ -19,11 +19,8 @@ namespace {
 
 // By device index, in the order of cudaDeviceAttr. build.py names them.
 constexpr int kDevices[][5] = {
-    {9, 0, 132, 227 * 1024, 228 * 1024},
-    {8, 0, 108, 163 * 1024, 164 * 1024},
-    {8, 6, 28, 99 * 1024, 100 * 1024},
-    {9, 0, 1, 227 * 1024, 228 * 1024},
-    {7, 5, 40, 64 * 1024, 64 * 1024},
+    {9, 0, 132, 227 * 1024, 228 * 1024}, {8, 0, 108, 163 * 1024, 164 * 1024}, {8, 6, 28, 99 * 1024, 100 * 1024},
+    {9, 0, 1, 227 * 1024, 228 * 1024},   {7, 5, 40, 64 * 1024, 64 * 1024},
 };
 constexpr size_t kStackBytes = 128 * 1024, kGuardBytes = 4096;
 constexpr unsigned char kPoison = 0xff;
@@ -42,7 +39,9 @@ struct Warp {
 };
 
 struct Block {
-  struct alignas(128) Line { unsigned char bytes[128]; };
+  struct alignas(128) Line {
+    unsigned char bytes[128];
+  };
   dim3 index;
   Barrier barrier;
   std::vector<Warp> warps;

@@ -21,12 +21,24 @@ struct dim3 {
   unsigned x, y, z;
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) int2 { int x, y; };
-struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(8) int2 {
+  int x, y;
+};
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
@@ -44,10 +56,14 @@ enum cudaDeviceAttr {
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 using cudaStream_t = struct Stream_st*;
-struct cudaFuncAttributes { int ptxVersion; };
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
-  struct { dim3 clusterDim; } val;
+  struct {
+    dim3 clusterDim;
+  } val;
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -128,18 +144,26 @@ inline void __threadfence() {}
 [[noreturn]] inline void __trap() { shim::fault("the kernel trapped"); }
 
 template <class T>
-T __shfl_sync(unsigned mask, T value, int source) { return shim::shuffle(mask, value, source % 32); }
+T __shfl_sync(unsigned mask, T value, int source) {
+  return shim::shuffle(mask, value, source % 32);
+}
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int offset) { return shim::shuffle(mask, value, shim::lane() ^ offset); }
+T __shfl_xor_sync(unsigned mask, T value, int offset) {
+  return shim::shuffle(mask, value, shim::lane() ^ offset);
+}
 template <class T>
 T __shfl_down_sync(unsigned mask, T value, int delta) {
   return shim::shuffle(mask, value, shim::lane() + delta < 32 ? shim::lane() + delta : shim::lane());
 }
 
 template <class T>
-T __ldg(const T* address) { return *address; }
+T __ldg(const T* address) {
+  return *address;
+}
 template <class T>
-T __ldcg(const T* address) { return *address; }
+T __ldcg(const T* address) {
+  return *address;
+}
 inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
 inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
 
