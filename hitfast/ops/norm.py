@@ -136,7 +136,7 @@ def _check_padding(op: str, x: Tensor, pad: int, padding_mode: str) -> None:
     check_padding_mode(padding_mode)
     if x.ndim != 4 or pad < 0:
         raise ValueError(f"{op} pads only [N, C, H, W], by 0 or more, not {list(x.shape)} by {pad}")
-    most = min(x.shape[2], x.shape[3]) - (padding_mode == "reflect")
+    most = min(x.shape[2], x.shape[3]) - int(padding_mode == "reflect")
     if padding_mode in ("reflect", "circular") and pad > most:
         raise ValueError(f"{padding_mode} padding of a {x.shape[2]}x{x.shape[3]} map is at most {most}, not {pad}")
 
@@ -147,6 +147,7 @@ def _samples(norm: Callable[..., Tensor], generator: torch.Generator) -> Iterato
     def call(pad: int, x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor) -> Tensor:
         return norm(x, gamma, beta, residual=residual, activation="leaky_relu", negative_slope=0.9, pad=pad)
 
+    draw = partial(torch.randn, generator=generator, dtype=torch.float32)
     last, planar = torch.channels_last, torch.contiguous_format
     cases = [
         (dtype, *case)
@@ -155,8 +156,8 @@ def _samples(norm: Callable[..., Tensor], generator: torch.Generator) -> Iterato
     ]
     cases += [(torch.float32, (1, 8, 100, 90), last, 1)]
     for dtype, shape, layout, pad in cases:
-        x, residual = (torch.randn(shape, generator=generator).add(1).to(dtype, memory_format=layout) for _ in range(2))
-        gamma, beta = torch.randn((2, *shape[:2]), generator=generator)
+        x, residual = (draw(shape).add(1).to(dtype, memory_format=layout) for _ in range(2))
+        gamma, beta = draw(2, *shape[:2])
         yield Sample(partial(call, pad), (x, gamma, beta, residual))
 
 

@@ -92,7 +92,7 @@ def _check_weights(x: Tensor, w1: Tensor, w2: Tensor) -> None:
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    draw = partial(torch.randn, generator=generator)
+    draw = partial(torch.randn, generator=generator, dtype=torch.float32)
     x = draw(2, 8, 9, 10).contiguous(memory_format=torch.channels_last)
 
     def block(x: Tensor, weights: Tensor, styles: Tensor) -> Tensor:

@@ -58,6 +58,13 @@ def test_maps_that_span_many_blocks(kernel_device, norm, channels_last, shape, d
     assert_accurate(partial(norm, pad=pad), inputs)
 
 
+@backends("host")
+@pytest.mark.parametrize("pad", [0, 1])
+def test_the_size_that_training_uses(kernel_device, pad):
+    inputs = styled((8, 256, 32, 32), kernel_device, dtype=torch.bfloat16, channels_last=True)
+    assert_accurate(with_residual(ops.adain, pad=pad), [*inputs, torch.randn_like(inputs[0])])
+
+
 @backends("cpu", "host", "one_sm")
 @settings(max_examples=120)
 @given(data=st.data())
