@@ -22,7 +22,8 @@ def find_nvcc() -> str | None:
     """The machine's own nvcc, or else the one from the toolkit wheels."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     wheels = [Path(entry, "nvidia/cu13/bin/nvcc") for entry in sys.path]
-    return next(filter(None, map(shutil.which, ["nvcc", toolkit / "bin/nvcc", *wheels])), None)
+    found = (shutil.which(str(candidate)) for candidate in ("nvcc", toolkit / "bin/nvcc", *wheels))
+    return next(filter(None, found), None)
 
 
 def ask(*command: str) -> str:
