@@ -81,6 +81,7 @@ __device__ __forceinline__ void tile_values(Patch& kl, ValueStage& stage, const 
     stage_values(stage.side[kSecond], nodes, column_tile, first_dim, kSecond);
     __syncthreads();
     const ValueStage::Nodes &first = stage.side[kFirst], &second = stage.side[kSecond];
+    Patch staged = {};  // a short sum of its own rounds less
 #pragma unroll 8
     for (int dim = 0; dim < kValueDims; ++dim) {
       const Quad m1 = first.mean[dim][row / kPatch], m2 = second.mean[dim][column / kPatch];
@@ -90,15 +91,18 @@ __device__ __forceinline__ void tile_values(Patch& kl, ValueStage& stage, const 
       for (int pair = 0; pair < kPatch * kPatch; ++pair) {
         const int i = pair / kPatch, j = pair % kPatch;
         const float gap = m1.at[i] - m2.at[j], spread = fmaf(gap, gap, v.at[i]);
-        sum[i][j] = kTermwise ? sum[i][j] + (fmaf(spread, w.at[j], -1.f) + (logvar2.at[j] - logvar1.at[i]))
-                              : fmaf(spread, w.at[j], sum[i][j]);
+        if (kTermwise) staged[i][j] += fmaf(spread, w.at[j], -1.f) + (logvar2.at[j] - logvar1.at[i]);
+        else sum[i][j] = fmaf(spread, w.at[j], sum[i][j]);
       }
     }
-    if (!kTermwise && threadIdx.x < 2 * kTile) {
+    if (kTermwise) {
+#pragma unroll
+      for (int i = 0; i < kPatch * kPatch; ++i) sum[i / kPatch][i % kPatch] += staged[i / kPatch][i % kPatch];
+    } else if (threadIdx.x < 2 * kTile) {
       const int node = threadIdx.x % kTile;
-      float staged = 0.f;
-      for (const auto& dim : stage.side[threadIdx.x / kTile].logvar) staged += dim[node / kPatch].at[node % kPatch];
-      logvar_sum += staged;
+      float logvars = 0.f;
+      for (const auto& dim : stage.side[threadIdx.x / kTile].logvar) logvars += dim[node / kPatch].at[node % kPatch];
+      logvar_sum += logvars;
     }
   }
   if (!kTermwise) {

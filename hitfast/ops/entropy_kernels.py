@@ -5,7 +5,8 @@ program takes one level of one target and walks it in tiles of TILE_S samples by
 recomputed from two numbers for each softmax and never stored.
 
 ENDS, the class at which each level ends, is a compile-time constant: no table is copied to the device, and the
-compiler sees when the levels are aligned for wide loads.
+compiler sees when the levels are aligned for wide loads. Integers are not annotated `int`, which to Triton means
+"always a 32-bit variable": a stride of 1 would no longer be a constant, and a stride past 2^31 would not fit.
 
     logits    [B, S, C], any strides
     below     [B, C], any strides
@@ -35,7 +36,9 @@ def _level_range(level: tl.tensor, ENDS: tl.constexpr, LEVELS: tl.constexpr) -> 
 
 
 @triton.jit
-def _load_logits(rows: tl.tensor, has_row: tl.tensor, classes: tl.tensor, end: tl.tensor, stride: int) -> tl.tensor:
+def _load_logits(
+    rows: tl.tensor, has_row: tl.tensor, classes: tl.tensor, end: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
     """A float32 tile; -inf, and so probability 0, outside the level and past the last sample."""
     inside = has_row[:, None] & (classes < end)[None, :]
     tile = tl.load(rows[:, None] + classes[None, :].to(tl.int64) * stride, inside, other=float("-inf"))
@@ -62,12 +65,12 @@ def forward(
     below: tl.tensor,
     losses: tl.tensor,
     saved: tl.tensor,
-    samples: int,
-    stride_b: int,
-    stride_s: int,
-    stride_c: int,
-    below_stride_b: int,
-    below_stride_c: int,
+    samples: tl.tensor,
+    stride_b: tl.tensor,
+    stride_s: tl.tensor,
+    stride_c: tl.tensor,
+    below_stride_b: tl.tensor,
+    below_stride_c: tl.tensor,
     ENDS: tl.constexpr,
     LEVELS: tl.constexpr,
     TILE_S: tl.constexpr,
@@ -123,13 +126,13 @@ def backward(
     saved: tl.tensor,
     grad_loss: tl.tensor,
     grad_logits: tl.tensor,
-    targets: int,
-    samples: int,
-    stride_b: int,
-    stride_s: int,
-    stride_c: int,
-    below_stride_b: int,
-    below_stride_c: int,
+    targets: tl.tensor,
+    samples: tl.tensor,
+    stride_b: tl.tensor,
+    stride_s: tl.tensor,
+    stride_c: tl.tensor,
+    below_stride_b: tl.tensor,
+    below_stride_c: tl.tensor,
     ENDS: tl.constexpr,
     LEVELS: tl.constexpr,
     TILE_S: tl.constexpr,

@@ -64,17 +64,13 @@ def _merge_leading_axes(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x if x.ndim < _KERNEL_AXES else x.expand(*shape[:-2], -1, -1).flatten(0, -3)
 
 
-def _with_axes(x: Tensor, count: int = _KERNEL_AXES) -> Tensor:
-    return x if x.ndim == count else x[(None,) * (count - x.ndim)]
-
-
 def _allocate(*parameters: Tensor) -> Tensor:
     return parameters[0].new_empty(_broadcast_shape(parameters)[:-1], dtype=torch.float32)
 
 
 def _run(*parameters: Tensor) -> Tensor:
     kl = _allocate(*parameters)
-    launch("gaussian_kl", *map(_with_axes, parameters), _with_axes(kl, 2))
+    launch("gaussian_kl", *parameters, kl)
     return kl
 
 
@@ -84,8 +80,7 @@ def _allocate_gradients(parameters: Sequence[Tensor], grad: Tensor, needed: Sequ
 
 def _run_backward(parameters: Sequence[Tensor], grad: Tensor, needed: Sequence[bool]) -> list[Tensor]:
     gradients = _allocate_gradients(parameters, grad, needed)
-    outputs = fill_gaps([_with_axes(x) for x in gradients], needed)
-    launch("gaussian_kl_backward", *map(_with_axes, parameters), _with_axes(grad, 2), *outputs)
+    launch("gaussian_kl_backward", *parameters, grad, *fill_gaps(gradients, needed))
     return gradients
 
 

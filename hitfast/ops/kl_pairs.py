@@ -1,11 +1,12 @@
 """KL divergence between every ordered pair of K diagonal Gaussians."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.autograd import forward_ad
 
 from hitfast.ops.dispatch import Op
 from hitfast.ops.kl import at_least_float32, gaussian_kl_reference, unsupported_parameters
@@ -14,6 +15,7 @@ from hitfast.ops.library import define_operator, reference_gradients
 from hitfast.ops.saving import save_inputs
 from hitfast.ops.selfcheck import Sample
 
+RowFunction = Callable[[Tensor, slice], Tensor]
 REFERENCE_BAND = 1 << 22  # the most elements of the K x K x D tensor that the reference holds at a time
 
 
@@ -29,24 +31,49 @@ def pairwise_kl_reference(mean: Tensor, logvar: Tensor) -> Tensor:
     return map_kl_rows(lambda kl, rows: kl, mean, logvar)
 
 
-def map_kl_rows(function: Callable[[Tensor, slice], Tensor], mean: Tensor, logvar: Tensor) -> Tensor:
-    """`function(kl[rows], rows)` for bands of rows of the KL matrix, concatenated.
-
-    A large matrix is made band by band, and again in backward, so that autograd keeps nothing of size K x K x D.
-    """
+def map_kl_rows(function: RowFunction, mean: Tensor, logvar: Tensor) -> Tensor:
+    """`function(kl[rows], rows)` for bands of rows of the KL matrix, concatenated."""
     mean, logvar = at_least_float32(mean), at_least_float32(logvar)
+    # A compiler fuses the K x K x D tensor away by itself, and the transforms need plain operations.
+    if (
+        torch.compiler.is_compiling()
+        or mean.shape[0] * mean.numel() <= REFERENCE_BAND
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return _band(function, slice(None), mean, logvar)
+    return _InBands.apply(function, mean, logvar)
 
-    def band(mean: Tensor, logvar: Tensor, rows: slice) -> Tensor:
-        return function(gaussian_kl_reference(mean[rows, None], logvar[rows, None], mean, logvar), rows)
 
-    count = mean.shape[0]
-    # A compiler fuses the large tensor away by itself, and torch.func cannot differentiate a checkpoint.
-    whole = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if whole or count * mean.numel() <= REFERENCE_BAND:
-        return band(mean, logvar, slice(None))
-    height = max(1, REFERENCE_BAND // mean.numel())
-    bands = [slice(first, first + height) for first in range(0, count, height)]
-    return torch.cat([checkpoint(band, mean, logvar, rows, use_reentrant=False) for rows in bands])
+def _band(function: RowFunction, rows: slice, mean: Tensor, logvar: Tensor) -> Tensor:
+    return function(gaussian_kl_reference(mean[rows, None], logvar[rows, None], mean, logvar), rows)
+
+
+class _InBands(torch.autograd.Function):
+    """Works through the bands in forward and again in backward, and keeps nothing of one band during the next.
+
+    Checkpointing each band would not do: the small objects that it leaves behind split the freed memory, so that
+    malloc takes fresh pages for every band.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, function: RowFunction, mean: Tensor, logvar: Tensor) -> Tensor:
+        height = max(1, REFERENCE_BAND // mean.numel())
+        ctx.function, ctx.bands = function, [slice(first, first + height) for first in range(0, len(mean), height)]
+        ctx.save_for_backward(mean, logvar)
+        out = mean.new_empty((len(mean), _band(function, slice(0), mean, logvar).shape[1]))
+        for rows in ctx.bands:
+            out[rows] = _band(function, rows, mean, logvar)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gaussians, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        totals = [torch.zeros_like(x) for x in gaussians]
+        for rows in ctx.bands:
+            shares = reference_gradients(partial(_band, ctx.function, rows), gaussians, needed, grad[rows])
+            totals = [total if share is None else total + share for total, share in zip(totals, shares, strict=True)]
+        return None, *totals
 
 
 def check_gaussians(op: str, mean: Tensor, logvar: Tensor) -> None:

@@ -1,29 +1,50 @@
-"""Compiles the entropy kernels for a 32 x 64 tree, with no GPU. Writes their PTX and resource use to a folder."""
+"""Takes entropy_loss through Triton's own argument specialisation and compiler, with no GPU, and launches nothing.
+
+Writes each kernel's PTX and resource use to the folder given.
+"""
 
 import subprocess
 import sys
-from itertools import product
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from hitfast.ops.entropy import BACKWARD_TILE, FORWARD_TILE, kernel_constants
-from hitfast.ops.entropy_kernels import backward, forward
+from hitfast.ops import entropy, entropy_kernels
 
-POINTERS = {"logits": "*bf16", "grad_logits": "*bf16", "below": "*i1"}
-POINTERS |= dict.fromkeys(["losses", "saved", "grad_loss"], "*fp32")
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+# Compute capability, targets, samples, level sizes. Triton makes every argument that equals 1 a constant.
+CASES = {
+    "wide-80": (80, 2, 16, (32, 2048)),
+    "wide-90": (90, 2, 16, (32, 2048)),
+    "ragged-90": (90, 8, 5, (1, 3, 37)),
+    "ones-90": (90, 1, 1, (1,)),
+}
 
-for (kernel, tile), capability in product([(forward, FORWARD_TILE), (backward, BACKWARD_TILE)], [80, 90]):
-    # As a launch would specialise them: the unit strides are constants, and all else is a multiple of 16.
-    constants = kernel_constants((32, 2048), 16, tile) | {"stride_c": 1, "below_stride_c": 1}
-    signature = {name: "constexpr" if name in constants else POINTERS.get(name, "i32") for name in kernel.arg_names}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(kernel.arg_names) if name not in constants}
-    source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-    cubin = Path(sys.argv[1], f"{kernel.__name__}-{capability}.cubin")
+
+def compile_only(run, name, *arguments, **options):
+    compiled = run(*arguments, **options | {"warmup": True})
+    cubin = Path(sys.argv[1], f"{name}-{case}.cubin")
     cubin.write_bytes(compiled.asm["cubin"])
     cubin.with_suffix(".ptx").write_text(compiled.asm["ptx"])
     cubin.with_suffix(".usage").write_bytes(subprocess.check_output([CUOBJDUMP, "-res-usage", cubin]))
+
+
+for kernel in entropy_kernels.forward, entropy_kernels.backward:
+    kernel.run = partial(compile_only, kernel.run, kernel.__name__)
+driver = SimpleNamespace(
+    get_current_device=lambda: capability,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", capability, 32),
+)
+triton.runtime.driver.set_active(driver)
+
+for case in CASES:
+    capability, targets, samples, sizes = CASES[case]
+    logits = torch.zeros(targets, samples, sum(sizes), dtype=torch.bfloat16)
+    below = torch.ones(targets, sum(sizes), dtype=torch.bool)
+    loss, saved = entropy._run(logits, below, sizes)
+    entropy._run_backward(logits, below, sizes, saved, loss)

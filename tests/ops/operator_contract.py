@@ -45,6 +45,14 @@ def assert_matches_float64(call: Callable[..., Tensor], inputs: Sequence[Tensor]
     assert_close(results(call, inputs), exact, slack)
 
 
+def assert_as_accurate_as_pytorch(call: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
+    with ops.reference_only():
+        exact, plain = results(call, in_float64(inputs)), results(call, inputs)
+    for mine, theirs, wanted in zip(results(call, inputs), plain, exact, strict=True):
+        luck = 2 * torch.finfo(mine.dtype).eps if mine.numel() == 1 else 0  # one number can round well by chance
+        assert relative_error(mine, wanted) <= max(2 * relative_error(theirs, wanted), luck)
+
+
 def assert_second_derivatives(call: Callable[..., Tensor], inputs: Sequence[Tensor], slack: float = 1.0) -> None:
     """A gradient penalty, as in R1, through the kernel's forward."""
 

@@ -127,9 +127,13 @@ def test_kernels_compile_with_wide_loads_and_no_spills(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.ops.compile_entropy", str(tmp_path)]
     subprocess.run(command, env=environment, check=True, cwd=Path(__file__).parents[2])
-    for name in ("forward-80", "forward-90", "backward-80", "backward-90"):
-        assert "ld.global.v4" in (tmp_path / f"{name}.ptx").read_text()
-        assert re.search(r"STACK:0 .*LOCAL:0 ", (tmp_path / f"{name}.usage").read_text())
+    usages = [path.read_text() for path in tmp_path.glob("*.usage")]
+    assert len(usages) == 8
+    assert all(re.search(r"STACK:0 .*LOCAL:0 ", usage) for usage in usages)
+    for name in "forward-wide-80", "forward-wide-90", "backward-wide-80", "backward-wide-90":
+        ptx = (tmp_path / f"{name}.ptx").read_text()
+        assert "ld.global.v4" in ptx
+        assert "ld.global.b16" not in ptx  # a logit on its own
 
 
 def test_wrong_arguments():

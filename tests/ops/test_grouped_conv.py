@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from hitfast import ops
 from hitfast.ops.arguments import PADDING_MODES
 from hitfast.ops.grouped_conv import GROUP_WIDTHS
-from hitfast.ops.selfcheck import relative_error
 from tests.conftest import ON_GPU
 from tests.ops import operator_contract as contract
 from tests.ops.operator_contract import assert_matches_float64, results, seeded
@@ -84,11 +83,7 @@ def test_any_shape_stride_and_offset(kernel_device, data):
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_error_is_within_twice_pytorchs(kernel_device, dtype):
-    inputs = draw((2, 32, 12, 20), 16, kernel_device, dtype)
-    with ops.reference_only():
-        exact, plain = results(REFLECTED, contract.in_float64(inputs)), results(REFLECTED, inputs)
-    for mine, theirs, wanted in zip(results(REFLECTED, inputs), plain, exact, strict=True):
-        assert relative_error(mine, wanted) <= 2 * relative_error(theirs, wanted)
+    contract.assert_as_accurate_as_pytorch(REFLECTED, draw((2, 32, 12, 20), 16, kernel_device, dtype))
 
 
 def test_autocast_with_float32_operands(kernel_device):

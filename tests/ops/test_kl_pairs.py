@@ -51,12 +51,15 @@ def test_references_follow_the_definitions(push_below_alpha):
 def test_reference_in_bands_is_the_same_and_keeps_no_cube(call, monkeypatch):
     inputs = draw(23, 8, dtype=torch.float64)
     whole = contract.results(call, inputs)
+    gradient_of_sum = torch.func.grad(lambda *x: call(*x).sum())
+    expected = gradient_of_sum(*inputs)
     monkeypatch.setattr(kl_pairs, "REFERENCE_BAND", 5 * 23 * 8)
     torch.testing.assert_close(contract.results(call, inputs), whole)
     kept = [0]
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda _: None):
         call(*contract.leaves(inputs))
     assert max(kept) <= 23 * 8
+    torch.testing.assert_close(gradient_of_sum(*inputs), expected)
     assert torch.autograd.gradgradcheck(call, contract.leaves(inputs), fast_mode=True)
 
 
@@ -74,6 +77,11 @@ def test_blocks_that_visit_several_tiles_and_skip_flat_ones(kernel_device):
     nested[:, 3:] = False
     nested[-1, 700] = nested[700, 13 * 64] = True
     assert_matches_float64(partial(ops.divergence_loss, alpha=5.0, margin=200.0), [mean, logvar, nested])
+
+
+@pytest.mark.parametrize("call", [pairwise, loss_for(64)], ids=["pairwise_kl", "divergence_loss"])
+def test_error_is_within_twice_pytorchs(kernel_device, call):
+    contract.assert_as_accurate_as_pytorch(call, draw(150, 64, kernel_device))
 
 
 @settings(max_examples=15)
