@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from hitfast.ops.arguments import PADDING_MODES
+from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import Op
 from hitfast.ops.launch import KERNEL_DTYPES, launch
 from hitfast.ops.library import define_operator, reference_gradients
 from hitfast.ops.same_conv import check_same_conv, same_conv2d
 from hitfast.ops.saving import fill_gaps, save_with_scratch
 from hitfast.ops.selfcheck import Sample
-from hitfast.ops.upsample_conv import _convolution_dtype
 
 GROUP_WIDTHS = (4, 8, 16, 32)
 _STRIP = 16  # channels in one mma: kStrip of kernels/grouped_conv.h
@@ -34,7 +34,7 @@ def grouped_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, pad
     check_same_conv("grouped_conv2d", x, weight, bias, padding_mode)
     if padding_mode == "reflect" and min(x.shape[2], x.shape[3]) <= weight.shape[2] // 2:
         raise ValueError(f"a {x.shape[2]}x{x.shape[3]} map is too small to reflect under a weight {list(weight.shape)}")
-    dtype = _convolution_dtype(x)
+    dtype = convolution_dtype(x)
     if not _OP.use_kernel(x, _unsupported(x, weight, bias, dtype)):
         return same_conv2d(x, weight, bias, padding_mode)
     # Autocast's float32 weight needs no cast of its own: the kernel that packs it converts it.
@@ -46,7 +46,7 @@ def _unsupported(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
     if dtype not in (torch.bfloat16, torch.float16):
         return f"there is no kernel for {dtype}"
     for operand in (x, weight, bias):
-        if operand is not None and (operand.dtype not in KERNEL_DTYPES or _convolution_dtype(operand) != dtype):
+        if operand is not None and (operand.dtype not in KERNEL_DTYPES or convolution_dtype(operand) != dtype):
             return "the operands differ in dtype"
     if weight.shape[0] != channels or weight.shape[1] not in GROUP_WIDTHS or weight.shape[2] != 3:
         return "the kernel takes a 3x3 weight with 4, 8, 16 or 32 channels into and out of each group"
