@@ -142,7 +142,7 @@ class Tile {
   }
 
  private:
-  // The bits of `value` under a mask that is one run of ones, or none.
+  // The bits of `value` under a mask that is one run of ones.
   __device__ __forceinline__ static int gather_bits(unsigned value, unsigned mask) {
     return (value & mask) >> (__ffs(mask) - 1);
   }
