@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(Problem problem, int 
 }
 
 // Grid: (parts * elements, parameters). A thread sums its part of everything that one element was broadcast to.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     backward_kernel(Problem problem, Operand grad_kl, const __grid_constant__ Gradients gradients) {
   const Gradient& gradient = gradients.of[blockIdx.y];
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
