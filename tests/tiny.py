@@ -11,6 +11,7 @@ FAST = {
     "batch_size": 4,
     "width": 8,
     "discriminator_width": 4,
+    "feature_width": 8,
     "backbone": "none",
     "gaussian_fit_steps": 5,
     "r1_every": 3,

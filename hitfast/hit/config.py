@@ -21,6 +21,7 @@ class HITConfig(Config):
     discriminator: Literal["projection", "multiscale"] = "projection"
     width: int = setting(64, 8)
     discriminator_width: int = setting(64, 2)
+    feature_width: int = setting(128, 1)
     content_size: int = setting(16, 4)
     style_dim: int = setting(16, 1)
     padding: Literal["zeros", "reflect"] = "zeros"
@@ -132,6 +133,7 @@ _PAPER = {
 _FAST_ON_CPU = {
     "width": 24,
     "discriminator_width": 16,
+    "feature_width": 64,
     "content_size": 8,
     "batch_size": 8,
     "layout_size": 64,

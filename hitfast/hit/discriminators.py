@@ -74,10 +74,10 @@ class FeatureDiscriminator(nn.Module):
         super().__init__()
         self.heads = nn.ModuleList()
         for stage, channels in enumerate(stage_channels):
-            layers = [(channels, stage < 2), (2 * width, stage < 1)]  # the early stages' large maps are halved
-            convs = (Conv(inputs, 2 * width, *((4, 2) if halve else (3, 1))) for inputs, halve in layers)
+            layers = [(channels, stage < 2), (width, stage < 1)]  # the early stages' large maps are halved
+            convs = (Conv(inputs, width, *((4, 2) if halve else (3, 1))) for inputs, halve in layers)
             self.heads.append(nn.ModuleList(map(spectral_norm, convs)))
-        self.embeddings = nn.Parameter(torch.randn(len(stage_channels), nodes, 2 * width) * 0.05)
+        self.embeddings = nn.Parameter(torch.randn(len(stage_channels), nodes, width) * 0.05)
 
     def forward(self, stages: Sequence[Tensor], paths: Tensor) -> list[Tensor]:
         """A map of realness scores for each stage."""

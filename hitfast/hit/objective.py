@@ -53,8 +53,9 @@ class Critics(nn.Module):
             if config.discriminator == "multiscale"
             else ProjectionDiscriminator(width, config.size, nodes, classes)
         )
-        use_features = backbone is not None and config.feature_weight > 0
-        self.features = FeatureDiscriminator(width, backbone.channels, nodes) if backbone and use_features else None
+        self.features: FeatureDiscriminator | None = None
+        if backbone and config.feature_weight:
+            self.features = FeatureDiscriminator(config.feature_width, backbone.channels, nodes)
 
 
 class Objective:

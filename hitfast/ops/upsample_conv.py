@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.blocks import depth_to_space, space_to_depth
 from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
 
@@ -47,15 +48,9 @@ def _small_map_mode(padding_mode: str) -> str:
     return "replicate" if padding_mode == "reflect" else padding_mode
 
 
-def _convolution_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if casts and x.dtype != torch.float64 else x.dtype
-
-
 def _as_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
     """3x3: each output pixel sees 2x2 of the small map, which is a stride-2 transposed convolution."""
-    dtype = _convolution_dtype(x)
+    dtype = convolution_dtype(x)
     taps = _pair_sums(weight).flip(2, 3).transpose(0, 1).to(dtype)
     crop = 1
     if padding_mode != "zeros":
@@ -65,7 +60,7 @@ def _as_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode:
 
 def _by_phase(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
     """5x5: each of the four pixels of an output block is a 3x3 convolution of the small map. The result is packed."""
-    dtype = _convolution_dtype(x)
+    dtype = convolution_dtype(x)
     outputs, inputs = weight.shape[:2]
     # Odd pair sums serve a block's first row or column, even ones its second.
     taps = _pair_sums(weight).to(dtype).reshape(outputs, inputs, 3, 2, 3, 2).flip(3, 5)
