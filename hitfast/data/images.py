@@ -14,7 +14,15 @@ ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 ValueRange = tuple[float, float]
 
 _BACKGROUND = "white"
-_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _RANGE_SLACK = 0.05  # resampling overshoots a little
 
 
@@ -38,7 +46,7 @@ def decode(source: ImageLike, *, at_least: int | None = None, value_range: Value
             stored = file.size
             if at_least and file.format in ("JPEG", "MPO"):
                 file.draft(None, (2 * at_least, 2 * at_least))  # twice over: the last halving is then antialiased
-                sideways = file.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+                sideways = _orientation(file) in (5, 6, 7, 8)
                 return Decoded(_upright_rgb(file), (stored[1], stored[0]) if sideways else stored)
             image = _upright_rgb(file)
             return Decoded(image, image.size)
@@ -72,12 +80,19 @@ def to_images(batch: Tensor) -> list[Image.Image]:
 def _upright_rgb(image: Image.Image) -> Image.Image:
     if 0 in image.size:
         raise InputError("the image has no pixels")
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF, and drops its orientation
+    # Not ImageOps.exif_transpose: it writes the other tags back, and fails on the malformed ones that cameras leave.
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = _narrowed_grey(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _BACKGROUND), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image.convert("RGB")
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def _narrowed_grey(image: Image.Image) -> Image.Image:

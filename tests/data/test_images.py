@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -72,3 +74,12 @@ def test_unusual_real_files():
     assert max(distance(image, turned[0]) for image in turned) < 12
     deep = [np.mean(image) for path, image in images.items() if path.name.endswith("0g16.png")]
     assert 60 < min(deep) <= max(deep) < 220
+
+
+def test_a_malformed_tag_does_not_hide_the_orientation(tmp_path):
+    # Orientation 6, and a horizontal resolution given as text.
+    entries = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 4, b"abc")
+    picture(size=(30, 20)).save(
+        tmp_path / "a.jpg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    )
+    assert decode(tmp_path / "a.jpg").image.size == (20, 30)
