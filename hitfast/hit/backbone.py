@@ -1,5 +1,6 @@
 """The frozen, pretrained ResNet whose features the `fast` recipe judges by."""
 
+import hashlib
 import json
 from itertools import pairwise
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
@@ -21,6 +22,7 @@ class Backbone(nn.Module):
     def __init__(self, resnet: Any) -> None:
         """`resnet`: a timm ResNet."""
         super().__init__()
+        self.digest = hashlib.sha256(save(resnet.state_dict())).hexdigest()
         _fold_batch_norms(resnet.eval())
         self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
         self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4])

@@ -36,7 +36,7 @@ class HITConfig(Config):
 
     source_share: float = setting(0.5, 0, 1)
     styles_per_source: int = setting(2, 1)
-    reuse_translations: bool = True
+    discriminator_sees: Literal["own_translations", "same_translations", "same_augmentations"] = "same_translations"
     balance_leaves: bool = True
     augment: bool = True
 
@@ -59,7 +59,6 @@ class HITConfig(Config):
     r1_every: int = setting(16, 1)
 
     lr: float = 2e-4
-    mapping_lr_scale: float = 1.0
     feature_lr: float = 1e-3
     beta1: float = setting(0.0, 0, 0.9999)
     beta2: float = setting(0.99, 0, 0.9999)
@@ -106,7 +105,7 @@ _PAPER = {
     "batch_size": 8,
     "source_share": 1.0,
     "styles_per_source": 5,
-    "reuse_translations": False,
+    "discriminator_sees": "own_translations",
     "balance_leaves": False,
     "augment": False,
     "adversarial_loss": "least_squares",
@@ -133,10 +132,19 @@ _PAPER = {
 _FAST_ON_CPU = {
     "width": 24,
     "discriminator_width": 16,
-    "feature_width": 64,
+    "feature_width": 32,
     "content_size": 8,
     "batch_size": 8,
     "layout_size": 64,
+    "discriminator_sees": "same_augmentations",
+    "source_share": 0.75,
+    "styles_per_source": 1,
+    "diversity_weight": 0.0,
+    # Small batches make the adversarial gradients noisy; at the GPU's weights they drown out the source.
+    "layout_weight": 5.0,
+    "edge_weight": 2.2,
+    "image_weight": 8.0,
+    "class_weight": 0.3,
     "lr": 1e-3,
     "r1_gamma": 0.2,
     "ema_rate": 5e-3,

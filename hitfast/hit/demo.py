@@ -14,6 +14,8 @@ STEPS = 3000
 SETTINGS = {
     "size": 32,
     "batch_size": 8,
+    "source_share": 0.5,
+    "styles_per_source": 2,
     "backbone": "none",
     "width": 16,
     "discriminator_width": 8,

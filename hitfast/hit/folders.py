@@ -45,7 +45,8 @@ class FileTranslation:
 
     def __iter__(self) -> Iterator[list[Path] | InputError]:
         # Decoding, resizing and PNG compression take longer than the network, and release the GIL.
-        pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS))
+        # At native size the network is the slow part, and one pass may fill the memory.
+        pool = ThreadPoolExecutor(1 if self._native else min(torch.get_num_threads(), _MOST_THREADS))
         try:
             yield from pool.map(self._translate, self._jobs)
         finally:

@@ -18,11 +18,13 @@ from hitfast.hit.gaussians import NestedGaussians
 from hitfast.hit.generators import Generator
 from hitfast.training import storage
 from hitfast.training.devices import choose_device, choose_dtype, placed
+from hitfast.training.replay import Replays
 from hitfast.training.run_folder import MODEL_FILE
 
 MAX_NATIVE_PIXELS = 4096 * 4096
 _MAX_ASPECT = 32  # a longer strip is squeezed to this for the network, which bounds its memory
 _PIXELS_A_PASS = 2**20
+_MOST_REPLAYED_VALUES = 3 * 512 * 512  # bounds the memory that a graph keeps
 
 
 class HIT(nn.Module):
@@ -33,6 +35,7 @@ class HIT(nn.Module):
         self.config, self.tree = config, tree
         self.generator = Generator(config)
         self.gaussians = NestedGaussians(len(tree), config.style_dim)
+        self._replays = Replays()
 
     def forward(self, images: Tensor, styles: Tensor) -> Tensor:
         """[N, 3, H, W] in [-1, 1] to the same shape, dtype and device, in styles [N, D], or one style [1, D]."""
@@ -42,7 +45,9 @@ class HIT(nn.Module):
             raise InputError(f"{len(images)} images take styles of shape {expected}, not {list(styles.shape)}")
         if len(images) == 0:
             return images.clone()
-        return self._restyle(self._content(images), styles.expand(len(images), -1), images).to(images)
+        if not torch.compiler.is_compiling() and images.numel() <= _MOST_REPLAYED_VALUES:
+            return self._replays(self.generator, self._translate_batch, images, styles)
+        return self._translate_batch(images, styles)
 
     def sample_style(self, to: str, n: int = 1, seed: int | None = None) -> Tensor:
         """[n, D] styles of the node `to`. A seed gives the same styles on every device."""
@@ -126,6 +131,9 @@ class HIT(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.gaussians.mean.device
+
+    def _translate_batch(self, images: Tensor, styles: Tensor) -> Tensor:
+        return self._restyle(self._content(images), styles.expand(images.shape[0], -1), images).to(images)
 
     def _working_size(self, width: int, height: int) -> tuple[int, int]:
         """The short side at the training size, the long one at the nearest multiple of the generator's stride."""

@@ -78,7 +78,6 @@ class Objective:
         self.backbone = compiler.network(backbone) if backbone else None
         self.augment = compiler.glue(augment.augment)
         self.edge_loss = compiler.glue(losses.edge_loss)
-        self.layout_loss = compiler.glue(losses.layout_loss)
 
     def draw_styles(self, sources: int, each: int) -> tuple[Tensor, Tensor]:
         """A target for each source, and `each` styles of that target."""
@@ -103,6 +102,16 @@ class Objective:
             images = self.augment(images, draws)
         stages = self.backbone(images, self.config.backbone_size) if self.backbone and self.feature_critic else []
         return Evidence(images, stages, nodes.repeat_interleave(len(images) // len(nodes)))
+
+    @torch.no_grad()
+    def fakes_for_critics(self, made: Pass, seen: Evidence) -> Evidence:
+        """What the discriminators train on, where the generator trains on `seen`."""
+        if self.config.discriminator_sees == "same_augmentations":
+            return seen
+        if self.config.discriminator_sees == "same_translations":
+            return self.observe(made.translations.detach(), made.targets)
+        targets, styles = self.draw_styles(len(made.sources), 1)
+        return self.observe(self.decoder(made.content.detach(), styles), targets)
 
     def critic_terms(self, real: Evidence, fake: Evidence, with_r1: bool) -> Terms:
         config, sizes = self.config, [len(real.nodes), len(fake.nodes)]
@@ -171,7 +180,7 @@ class Objective:
 
     def _layout_term(self, backbone: Callable[..., Any], made: Pass) -> Tensor:
         features = [backbone(images, self.config.layout_size, 2)[1] for images in (made.sources, made.translations)]
-        return self.layout_loss(*features)
+        return losses.layout_loss(*features)
 
 
 def _sum(values: list[Tensor]) -> Tensor:

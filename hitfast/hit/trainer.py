@@ -14,7 +14,7 @@ from torch import Tensor
 from hitfast.data.images import from_pixels, to_images
 from hitfast.data.photos import Data, Sampler, load_photos, spread
 from hitfast.errors import InputError, listed
-from hitfast.hit.backbone import load_backbone
+from hitfast.hit.backbone import Backbone, load_backbone
 from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
@@ -59,10 +59,18 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         **settings: Any,
     ) -> None:
         given = read_settings(Path(config).expanduser()) if config else {}
+        if settings.get("recipe") not in (None, given.get("recipe")) and "recipe" in given:
+            raise InputError(
+                f"{config} holds settings of the recipe {given['recipe']!r}, not of {settings['recipe']!r}"
+            )
         given |= {name: value for name, value in settings.items() if value is not None}
         if isinstance(source := given.get("backbone"), str | os.PathLike):
             local = Path(source).expanduser()  # stored in full, so that the run resumes from any folder
             given["backbone"] = str(local.resolve() if source != NO_BACKBONE and local.exists() else source)
+        # A resumed run may find its backbone elsewhere; that it is the same one is checked by its weights.
+        self._moved_backbone = (
+            given.pop("backbone") if resume and given.get("backbone", NO_BACKBONE) != NO_BACKBONE else None
+        )
         super().__init__(out, given, configure, device=device, compile=compile, resume=resume, overwrite=overwrite)
 
         if data is None and self._resumed:
@@ -75,7 +83,8 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         self._sampler = Sampler(photos, self.config.balance_leaves, self.device)
         self._build()
         folder = str(Path(data).expanduser().resolve()) if isinstance(data, str | os.PathLike) else None
-        self._begin({"model": "hit", "data": folder, "images": self.image_count, "leaves": self.tree.leaf_paths})
+        facts = {"data": folder, "images": self.image_count, "leaves": self.tree.leaf_paths}
+        self._begin({"model": "hit", **facts, "backbone_digest": self._backbone_digest})
 
     def _check_same_data(self) -> None:
         if not self._resumed:
@@ -87,11 +96,21 @@ class HITTrainer(Trainer[HITConfig, HIT]):
                 "The run began with %d images, and goes on with %d.", self._resumed["images"], self.image_count
             )
 
+    def _load_backbone(self) -> Backbone | None:
+        source = self._moved_backbone or self.config.backbone
+        backbone = None if source == NO_BACKBONE else load_backbone(source)
+        self._backbone_digest = backbone.digest if backbone else None
+        if self._resumed and self._resumed["backbone_digest"] != self._backbone_digest:
+            raise InputError(
+                f"a resumed run keeps its backbone, and {source!r} is not {self.config.backbone!r} as it was"
+            )
+        return backbone
+
     def _build(self) -> None:
         config, device = self.config, self.device
         hierarchy = Hierarchy(self.tree).to(device)
         with self._seeded():
-            backbone = None if config.backbone == NO_BACKBONE else load_backbone(config.backbone)
+            backbone = self._load_backbone()
             self._trained = placed(HIT(config, self.tree), device)
             self._critics = placed(Critics(config, hierarchy, backbone), device)
         if config.gaussian_fit_steps:
@@ -100,8 +119,7 @@ class HITTrainer(Trainer[HITConfig, HIT]):
             self._trained.gaussians.requires_grad_(False)
 
         habits = (float(config.beta1), float(config.beta2)), config.weight_decay
-        rates = {"": config.lr, "generator.decoder.mapping.": config.lr * config.mapping_lr_scale}
-        self._generator_adam = Adam(self._trained, rates, *habits)
+        self._generator_adam = Adam(self._trained, {"": config.lr}, *habits)
         self._critic_adam = Adam(self._critics, {"": config.lr, "features.": config.feature_lr}, *habits)
         self.state.update(
             {
@@ -128,11 +146,8 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         images, leaves = self._sampler.draw(config.batch_size, self.rng)
         images = images.to(self.dtype)
         made = objective.generate(images[:n], *objective.draw_styles(n, config.styles_per_source))
-        seen = fake = objective.observe(made.translations, made.targets)
-        if not config.reuse_translations:
-            with torch.no_grad():
-                targets, styles = objective.draw_styles(n, 1)
-                fake = objective.observe(objective.decoder(made.content.detach(), styles), targets)
+        seen = objective.observe(made.translations, made.targets)
+        fake = objective.fakes_for_critics(made, seen)
 
         self._critics.requires_grad_(True)
         critic_terms = objective.critic_terms(objective.observe(images, leaves), fake, with_r1=bool(kind))

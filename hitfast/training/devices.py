@@ -1,5 +1,6 @@
 """Choosing the device and the precision to compute in."""
 
+import platform
 from typing import TypeVar
 
 import torch
@@ -21,6 +22,13 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if wanted not in choices:
         raise InputError(f"there is no device {wanted!r} here; choose from {listed(choices)}")
     return torch.device(wanted)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    return cpu if device.type == "cpu" else device.type
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Running a training step as one CUDA graph."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 
@@ -53,7 +54,9 @@ class StepRunner:
 
     def _capture(self, kind: Hashable, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(self._rng)
+        if torch.__version__ < "2.14":  # later versions find the generator by themselves
+            graph.register_generator_state(self._rng)
+        gc.collect()  # freeing a dropped trainer's graph during the capture would break it
         # No step keeps what it allocates, so all kinds can share one pool of memory.
         pool = next((other.pool() for other in self._graphs.values()), None)
         with torch.cuda.graph(graph, pool=pool, stream=stream):

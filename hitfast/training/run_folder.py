@@ -27,6 +27,7 @@ class RunFolder:
         self.samples = path / "samples"
         self._lock = FileLock(path / ".lock", timeout=0)
         self._last_seen = self._fingerprint()
+        self._reserved: Mapping[str, Any] | None = None
 
     def check_unused(self, overwrite: bool) -> None:
         """Raise unless a new run may start here. Changes nothing."""
@@ -40,16 +41,23 @@ class RunFolder:
         elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise InputError(f"{self.path} holds files that are not a hitfast run; choose a new or empty folder")
 
-    def start(self, description: Mapping[str, Any]) -> None:
-        """Begin a new run, removing the files of an earlier one and no others."""
+    def reserve(self, description: Mapping[str, Any]) -> None:
+        """Mark the folder for a new run. An earlier run stays whole until `begin`."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self.writing():
             (self.path / RUN_MARKER).touch()
-            earlier = [*self.path.glob("events.out.tfevents.*"), *self.samples.glob("step-*.png")]
-            for file in (self.checkpoint, self.model, self.log, *earlier):
-                file.unlink(missing_ok=True)
-            storage.write_json(self.config, "run", description)
-            self.log.write_text(json.dumps(storage.stamped("log", {})) + "\n")
+        self._reserved = description
+
+    def begin(self) -> None:
+        """Before a new run's first write: remove the files of an earlier run, and no others."""
+        if self._reserved is None:
+            return
+        earlier = [*self.path.glob("events.out.tfevents.*"), *self.samples.glob("step-*.png")]
+        for file in (self.checkpoint, self.model, self.log, *earlier):
+            file.unlink(missing_ok=True)
+        storage.write_json(self.config, "run", self._reserved)
+        self.log.write_text(json.dumps(storage.stamped("log", {})) + "\n")
+        self._reserved = None
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -84,6 +92,7 @@ class Log:
     def __init__(self, run: RunFolder, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # slow to import
 
+        run.begin()
         if run.log.exists():
             whole = [line for line in run.log.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
             kept = [line for line in whole if json.loads(line).get("step", 0) <= step]

@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -32,6 +33,7 @@ Callback = Callable[[Status], object]
 DEFAULT_MINUTES = 5.0
 _REPORT_SECONDS = 0.5
 _FIRST_SHEET_SECONDS = 15
+_LONGEST_SHEET_SECONDS = 1800
 _CHECKPOINT_SECONDS = 120
 _MOST_SKIPPED = 20
 
@@ -108,23 +110,15 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         """
         check_limits(minutes, steps)
         budget = 60 * minutes if minutes is not None else 60 * DEFAULT_MINUTES if steps is None else math.inf
-        with deferred_interrupts() as interrupted, self.run.writing():
-            with closing(Log(self.run, self.steps)) as log, ProgressBar(progress) as bar:
-                next_sheet, next_save = self.seconds + _FIRST_SHEET_SECONDS, self.seconds + _CHECKPOINT_SECONDS
-                for status in self._train(budget, math.inf if steps is None else steps, interrupted):
-                    bar.show(status)
-                    speed = {"seconds": status.seconds, "images_per_second": status.images_per_second}
-                    log.write(self.steps, speed | status.losses)
-                    if self.seconds >= next_sheet:
-                        self.run.save_sheet(self.sample_sheet(), self.steps)
-                        next_sheet = self.seconds + min(max(self.seconds / 4, _FIRST_SHEET_SECONDS), 1800)
-                    if self.seconds >= next_save:
-                        self.save()
-                        next_save = self.seconds + _CHECKPOINT_SECONDS
-                    if not self._notify(callbacks, status):
-                        break
-            self.save()
-            self.run.save_sheet(self.sample_sheet(), self.steps)
+        with deferred_interrupts() as interrupted, self.run.writing(), ProgressBar(progress) as bar:
+            first_step, statuses = self.steps, self._train(budget, math.inf if steps is None else steps, interrupted)
+            # Nothing is written before a step has worked, so a run that cannot train replaces no earlier one.
+            if first := next(statuses, None):
+                with closing(Log(self.run, first_step)) as log:
+                    self._follow(chain([first], statuses), bar, log, callbacks)
+            if self.steps:
+                self.save()
+                self.run.save_sheet(self.sample_sheet(), self.steps)
         return self.model()
 
     def save(self) -> None:
@@ -132,6 +126,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         position = {"step": self.steps, "seconds": self.seconds}
         tensors = self.state.state_dict() | {f"rng.{self.device.type}": self.rng.get_state()}
         with self.run.writing():
+            self.run.begin()
             storage.write_tensors(self.run.checkpoint, "checkpoint", position, tensors)
             self._save_model(self.run.model)
 
@@ -155,17 +150,26 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             fraction = min(1, max(spent / budget, (self.steps - first_step) / (last_step - first_step)))
             yield Status(self.steps, self.seconds, self.config.batch_size / pace, fraction, left, losses)
 
-    def _notify(self, callbacks: Sequence[Callback], status: Status) -> bool:
-        """Returns whether to go on. A callback's fault does not cost the steps since the last checkpoint."""
-        try:
-            for callback in callbacks:
-                callback(status)
-        except StopIteration:
-            return False
-        except Exception:
-            self.save()
-            raise
-        return True
+    def _follow(self, statuses: Iterator[Status], bar: ProgressBar, log: Log, callbacks: Sequence[Callback]) -> None:
+        next_sheet, next_save = self.seconds + _FIRST_SHEET_SECONDS, self.seconds + _CHECKPOINT_SECONDS
+        for status in statuses:
+            bar.show(status)
+            speed = {"seconds": status.seconds, "images_per_second": status.images_per_second}
+            log.write(self.steps, speed | status.losses)
+            if self.seconds >= next_sheet:
+                self.run.save_sheet(self.sample_sheet(), self.steps)
+                next_sheet = self.seconds + min(max(self.seconds / 4, _FIRST_SHEET_SECONDS), _LONGEST_SHEET_SECONDS)
+            if self.seconds >= next_save:
+                self.save()
+                next_save = self.seconds + _CHECKPOINT_SECONDS
+            try:
+                for callback in callbacks:
+                    callback(status)
+            except StopIteration:
+                return
+            except Exception:
+                self.save()  # a callback's fault should not cost the steps since the last checkpoint
+                raise
 
     def _next_is_warm(self) -> bool:
         return self._runner.is_warm(self._kind_of_step(self.steps))
@@ -222,7 +226,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     def _begin(self, description: Mapping[str, Any]) -> None:
         """Restore the checkpoint, or claim the folder. Called last, so that a bad argument costs no earlier run."""
         if not self._resumed:
-            self.run.start({**description, "settings": dataclasses.asdict(self.config)})
+            self.run.reserve({**description, "settings": dataclasses.asdict(self.config)})
             return
         position, tensors = storage.read_tensors(self.run.checkpoint, "checkpoint")
         self.steps, self.seconds = position["step"], position["seconds"]

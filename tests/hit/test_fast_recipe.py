@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
 from hitfast import InputError, ops
 from hitfast.data.images import from_pixels, to_pixels
@@ -79,3 +80,13 @@ def test_a_backbone_that_cannot_be_had_names_the_ways_out(tmp_path, monkeypatch)
         with pytest.raises(InputError, match=r"^cannot load the backbone .*--backbone PATH.*--backbone none$"):
             tiny.trainer(tmp_path / "run", backbone=source)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_resumed_run_takes_its_own_backbone_from_anywhere_and_no_other(tmp_path):
+    resnet = tiny.write_backbone(tmp_path / "net")
+    tiny.trainer(tmp_path / "run", backbone=tmp_path / "net").fit(steps=1, progress=False)
+    moved = (tmp_path / "net").rename(tmp_path / "moved")
+    assert tiny.trainer(tmp_path / "run", backbone=moved, resume=True).steps == 1
+    save_file({name: 2 * value for name, value in resnet.state_dict().items()}, moved / "model.safetensors")
+    with pytest.raises(InputError, match="keeps its backbone"):
+        tiny.trainer(tmp_path / "run", backbone=moved, resume=True)

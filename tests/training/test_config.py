@@ -1,6 +1,6 @@
 import pytest
 
-from hitfast import InputError
+from hitfast import HITTrainer, InputError
 from hitfast.hit.config import configure
 from hitfast.training.config import read_settings
 from tests import tiny
@@ -28,9 +28,13 @@ def test_bad_settings(settings, message):
 
 def test_arguments_go_over_the_file_and_the_file_over_the_recipe(tmp_path):
     (tmp_path / "a.toml").write_bytes(b"\xef\xbb\xbfalpha = 20\r\nseed = 3\r\nlr = 3e-4\r\n")
-    config = tiny.trainer(tmp_path / "run", tiny.PAPER, config=tmp_path / "a.toml", seed=4).config
+    trainer = tiny.trainer(tmp_path / "run", tiny.PAPER, config=tmp_path / "a.toml", seed=4)
+    trainer.save()
+    config = trainer.config
     assert (config.alpha, config.seed, config.lr, config.beta1) == (20, 4, 3e-4, 0.5)
     assert configure(read_settings(tmp_path / "run/config.json"), "cpu") == config
+    with pytest.raises(InputError, match="of the recipe 'paper', not of 'fast'"):
+        HITTrainer(tiny.dataset(), tmp_path / "other", config=tmp_path / "run/config.json", recipe="fast")
 
 
 def test_a_broken_file_names_the_place(tmp_path):

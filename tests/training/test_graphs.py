@@ -1,50 +1,13 @@
 """The whole step as one graph: on a GPU for real, and elsewhere with a recorder that has a graph's restrictions."""
 
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hitfast import ops
 from tests import tiny
-
-aten = torch.ops.aten
-
-
-class RecordedGraph(TorchDispatchMode):
-    """Replays the same ops on the same memory, with no Python in between, and refuses what would need the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
-        masks = func is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
-        needs_host = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        assert not masks
-        assert not needs_host or func is aten.index.Tensor, f"{func} waits for the device"
-        assert func is not aten.lift_fresh.default, "a tensor is copied from the host"
-        result = func(*args, **(kwargs or {}))
-        if func.namespace == "aten" and not func.is_view and torch.Tag.inplace_view not in func.tags:
-            self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    def register_generator_state(self, rng):
-        self.rng = rng
-
-    def pool(self):
-        return None
-
-    @torch.no_grad()
-    def replay(self):
-        for func, args, kwargs, result in self.calls:
-            assert torch.Tag.nondeterministic_seeded not in func.tags or kwargs["generator"].initial_seed() == 11
-            for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
+from tests.training.recorded_graph import Stream, pretend_cuda
 
 
 def pretend_cuda_graphs(monkeypatch, trainer):
@@ -52,16 +15,14 @@ def pretend_cuda_graphs(monkeypatch, trainer):
     def capture(graph, **_):
         """A real capture executes nothing, so this one undoes what it did."""
         state = {name: tensor.clone() for name, tensor in trainer.state.state_dict().items()}
-        random_state = graph.rng.get_state()
+        random_state = trainer.rng.get_state()
         with graph:
             yield
         trainer.state.load_state_dict(state)
-        graph.rng.set_state(random_state)
+        trainer.rng.set_state(random_state)
 
-    trainer._runner._stream = stream = SimpleNamespace(wait_stream=lambda _: None)
-    stand_ins = {"CUDAGraph": RecordedGraph, "graph": capture, "stream": nullcontext, "device": nullcontext}
-    for name, stand_in in (stand_ins | {"current_stream": lambda: stream}).items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+    trainer._runner._stream = Stream()
+    pretend_cuda(monkeypatch, capture)
 
 
 @pytest.fixture(params=["fast", "paper"])
@@ -69,15 +30,14 @@ def recipe(request, tmp_path):
     if request.param == "paper":
         return tiny.PAPER | {"lr_halving_steps": 4}
     tiny.write_backbone(tmp_path / "net")
-    return tiny.FAST | {"backbone": tmp_path / "net", "r1_every": 2, "layout_size": 32}
+    return tiny.FAST | {"backbone": tmp_path / "net", "r1_every": 2, "discriminator_sees": "same_translations"}
 
 
 def test_replayed_steps_equal_eager_ones(tmp_path, monkeypatch, recipe):
     eager, replayed = (tiny.trainer(tmp_path / name, recipe, seed=11) for name in "ab")
-    with ops.reference_only():  # the recorder sees only what goes through torch's dispatcher
-        expected = [eager.step() for _ in range(8)]
-        pretend_cuda_graphs(monkeypatch, replayed)
-        actual = [replayed.step() for _ in range(8)]
+    expected = [eager.step() for _ in range(8)]
+    pretend_cuda_graphs(monkeypatch, replayed)
+    actual = [replayed.step() for _ in range(8)]
     assert len(replayed._runner._graphs) == (2 if eager.config.r1_gamma else 1)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     torch.testing.assert_close(replayed.state.state_dict(), eager.state.state_dict(), rtol=0, atol=0)
@@ -101,3 +61,28 @@ def test_on_a_gpu_the_step_is_a_graph_of_our_kernels_with_no_sync(tmp_path, reci
     assert not taken
     assert len({loss.item() for loss in losses if loss.isfinite()}) == 4
     assert trainer.fit(steps=12, progress=False).translate(tiny.picture(size=(50, 70)), to="dog")[0].size == (50, 70)
+
+
+@pytest.mark.gpu
+def test_a_gpu_computes_the_gradients_that_the_cpu_does(tmp_path, recipe):
+    """This also covers torch's own kernels, in the layouts that the networks give them."""
+    alike = {"content_size": 8, "layout_size": 32, "feature_width": 8, "gaussian_fit_steps": 0, "augment": False}
+    images, styles = torch.rand(2, 64, 64, 3).permute(0, 3, 1, 2) * 2 - 1, torch.randn(4, 8)
+
+    def gradients(device):
+        trainer = tiny.trainer(
+            tmp_path / device, recipe | alike, device=device, size=64, style_dim=8, precision="fp32", compile=False
+        )
+        objective, leaves = trainer._objective, torch.tensor(trainer.tree.leaves[:2], device=device)
+        made = objective.generate(images.to(device), leaves.flip(0), styles.to(device))
+        seen = objective.observe(made.translations, made.targets)
+        terms = objective.generator_terms(made, seen, leaves)
+        weights = [weight for weight in trainer.state["model"].parameters() if weight.ndim == 4]
+        losses = terms["adversarial"], sum(terms.values())
+        return [
+            g.cpu() for loss in losses for g in torch.autograd.grad(loss, weights, None, True, materialize_grads=True)
+        ]
+
+    with ops.strict(False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for found, expected in zip(gradients("cuda"), gradients("cpu"), strict=True):
+            assert (found - expected).norm() <= 0.05 * expected.norm()

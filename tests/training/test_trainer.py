@@ -7,7 +7,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hitfast
-from hitfast import HITTrainer, InputError
+from hitfast import HITTrainer, InputError, ops
 from hitfast.errors import TrainingDiverged
 from hitfast.training import trainer as engine
 from tests import tiny
@@ -120,6 +120,10 @@ def test_a_run_is_replaced_only_on_request_and_only_by_one_that_can_start(tmp_pa
     ]:
         with pytest.raises(InputError, match=message):
             tiny.trainer(tmp_path, **settings)
+    doomed = tiny.trainer(tmp_path, overwrite=True)
+    doomed.state["model"].generator.decoder.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        doomed.fit(progress=False)
     assert contents(tmp_path) == before
     tiny.trainer(tmp_path, overwrite=True, seed=5).fit(steps=1, progress=False)
     assert hitfast.load(tmp_path).config.seed == 5
@@ -161,3 +165,16 @@ def test_bfloat16_starts_as_float32_does(tmp_path, recipe):
     )
     assert full != half
     torch.testing.assert_close(half, full, rtol=0.1, atol=0.03)
+
+
+@RECIPES
+def test_the_losses_follow_the_same_curves_with_the_kernels_on_and_off(tmp_path, recipe, kernel_device):
+    def curves(name):
+        trainer = tiny.trainer(tmp_path / name, recipe, device=kernel_device, precision="fp32", compile=False)
+        return [trainer.step() for _ in range(4)]
+
+    with ops.record_paths() as taken:
+        with_kernels = curves("on")
+    with ops.reference_only():
+        torch.testing.assert_close(with_kernels, curves("off"), rtol=0.03, atol=0.01)
+    assert {step.path for step in taken} == ({"cuda", "triton"} if recipe is tiny.PAPER else {"cuda"})

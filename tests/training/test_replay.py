@@ -1,0 +1,52 @@
+import copy
+
+import pytest
+import torch
+
+from hitfast.data.tree import CategoryTree
+from hitfast.hit.config import configure
+from hitfast.hit.model import HIT
+from hitfast.training import replay
+from hitfast.training.devices import placed
+from tests import tiny
+from tests.conftest import ON_GPU
+from tests.training.recorded_graph import pretend_cuda
+
+
+@pytest.fixture(params=["recorded", ON_GPU])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        return torch.device("cuda:0")
+    pretend_cuda(monkeypatch)
+    monkeypatch.setattr(replay, "_on_one_gpu", lambda *_: True)
+    return torch.device("cpu")
+
+
+@pytest.mark.parametrize("recipe", [tiny.FAST, tiny.PAPER], ids=["fast", "paper"])
+@torch.no_grad()
+def test_replayed_translations_equal_eager_ones(device, recipe):
+    model = placed(HIT(configure(recipe, "cpu"), CategoryTree("ab")), device)
+
+    def check(model, side=24):
+        inputs = torch.rand(2, 3, side, 21, device=device), model.sample_style("a", 2)
+        result = model(*inputs)
+        torch.testing.assert_close(result, model._translate_batch(*inputs), atol=0.02, rtol=0)
+        return result
+
+    results = [check(model) for _ in range(4)]
+    assert len(model._replays._recordings) == 1
+    assert not torch.equal(results[2], results[3])
+    check(model, side=30)
+    check(copy.deepcopy(model))
+
+    weight = model.generator.decoder.to_rgb.weight
+    weight.neg_()
+    check(model)
+    seen = []
+    with model.generator.decoder.register_forward_hook(lambda *_: seen.append(True)):
+        check(model)
+    assert len(seen) == 2
+    weight.data = -weight.data
+    check(model)
+    with torch.enable_grad():
+        assert all(check(model).requires_grad for _ in range(4))
