@@ -121,3 +121,13 @@ def test_files_that_are_no_model(run, tmp_path, monkeypatch):
     ]:
         with pytest.raises(InputError, match=message):
             hitfast.load(path)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_models_of_format_1_still_translate_as_they_did(recipe):
+    """The fixtures must never be written again: they stand for the files that users have."""
+    folder = Path(__file__).parents[1] / "fixtures/format-1"
+    model = hitfast.load(folder / f"{recipe}.safetensors", device="cpu")
+    style = model.gaussians.mean[None, model.tree.find("dog/samoyed")]
+    (result,) = model.render(folder / "source.png", style)
+    assert np.abs(np.array(result, int) - np.array(Image.open(folder / f"{recipe}.png"), int)).max() <= 1
