@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: install
 	$(BIN)/hitfast demo
@@ -14,6 +14,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m pytest bench -q --benchmark-max-time=0.05 --benchmark-min-rounds=3 --benchmark-quiet
 
 install: $(INSTALLED)
 

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from hitfast.cli.bench import bench
 from hitfast.cli.demo import demo
 from hitfast.cli.doctor import doctor
 from hitfast.cli.train import train
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, train, translate, doctor):
+for command in (demo, train, translate, bench, doctor):
     app.command()(command)
 
 
@@ -29,6 +30,15 @@ def main() -> None:
         app(prog_name="hitfast")
     except (InputError, TrainingDiverged) as error:
         report_error(error)
+        sys.exit(1)
+    except RuntimeError as error:
+        import torch
+
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise
+        report_error(
+            "the GPU is out of memory; train with a lower --batch-size or --size, or translate without --native"
+        )
         sys.exit(1)
     except OSError as error:
         report_error(f"{error.filename}: {error.strerror}" if error.filename else error)

@@ -17,12 +17,15 @@ def doctor(device: Device = None) -> None:
     import torch
 
     from hitfast import ops
-    from hitfast.training.devices import choose_device
+    from hitfast.training.devices import choose_device, describe
 
     chosen = choose_device(device)
-    hardware = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else platform.machine()
     facts = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
-    facts |= {"torch's CUDA": torch.version.cuda or "none", **ops.build_info(), "device": f"{chosen} ({hardware})"}
+    facts |= {
+        "torch's CUDA": torch.version.cuda or "none",
+        **ops.build_info(),
+        "device": f"{chosen}: {describe(chosen)}",
+    }
     for name, value in facts.items():
         print(f"{name:<14}{printable(value)}")
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hitfast.cli.options import Device
+from hitfast.cli.options import Backbone, Device
 from hitfast.console import console
 from hitfast.errors import printable
 
@@ -20,9 +20,7 @@ def train(
     size: Annotated[int | None, Option(help="Side of the training images.", show_default="128")] = None,
     batch_size: Annotated[int | None, Option(help="Real images a step.", show_default="the recipe's")] = None,
     seed: Annotated[int | None, Option(help="Seed of the weights and the batches.", show_default="0")] = None,
-    backbone: Annotated[
-        str | None, Option(metavar="NAME|PATH|none", help="A timm ResNet: its Hugging Face name, or local weights.")
-    ] = None,
+    backbone: Backbone = None,
     config: Annotated[Path | None, Option(help="A TOML or JSON file of settings. Options take precedence.")] = None,
     device: Device = None,
     compile: Annotated[

@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -106,6 +107,8 @@ def test_one_bad_file_does_not_stop_the_others(hitfast_command, project, tmp_pat
         ("train data --out run --overwrite --minutes 0", "minutes must be"),
         ("train data --out o --backbone ./gone", "--backbone none"),
         ("demo --out data", "new or empty folder"),
+        ("bench everything", "choose from ops, step, translate, data"),
+        ("bench --chart photo.jpg", "a new .png or .svg file"),
     ],
 )
 def test_a_mistake_gets_one_line(hitfast_command, project, monkeypatch, arguments, message):
@@ -145,3 +148,10 @@ def test_doctor_lists_every_op_and_fails_on_a_wrong_one(hitfast_command, monkeyp
     assert code == 1
     assert "FAILED" in report
     assert "adain" in said
+
+
+def test_bench_prints_json(hitfast_command):
+    code, printed, _ = hitfast_command("bench", "translate", "--case", "1x128", "--against", "eager", "--json")
+    assert code == 0
+    (result,) = json.loads(printed)["results"]
+    assert (result["case"], list(result["timings"])) == ("translate 1x128", ["hitfast", "eager"])

@@ -1,68 +1,25 @@
-"""The paper's networks and losses in nothing but torch.nn.functional, on the product's own weights."""
+"""The paper's losses, written term by term from its equations, over the plain PyTorch networks."""
 
 import torch
 import torch.nn.functional as F
 from torch.distributions import Normal, kl_divergence
 
+from hitfast.bench.plain_hit import PlainNetworks
 
-class PlainHIT:
+
+class PlainHIT(PlainNetworks):
     def __init__(self, model, critics):
-        self.weights = dict(model.named_parameters()) | dict(critics.named_parameters())
+        super().__init__(model, critics)
         self.nodes = model.tree.nodes
         depth = len(self.nodes[-1])
         leaves = [self.nodes[leaf] for leaf in model.tree.leaves]
         self.levels = [sorted({leaf[:level] for leaf in leaves}) for level in range(1, depth + 1)]
 
-    def conv(self, x, name, stride=1):
-        weight = self.weights[f"{name}.weight"]
-        x = F.pad(x, [(weight.shape[-1] - 1) // 2] * 4, "reflect")
-        return F.conv2d(x, weight, self.weights[f"{name}.bias"], stride)
-
-    def linear(self, x, name):
-        return F.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
-
-    def blocks(self, x, name, gammas, betas):
-        def layer(h, i):
-            return F.instance_norm(self.conv(h, f"{name}.convs.{i}")) * gammas[i] + betas[i]
-
-        for i in (0, 2, 4):
-            x = x + layer(layer(x, i).relu(), i + 1)
-        return x
-
-    def content(self, x):
-        for i in range(3):
-            x = F.instance_norm(self.conv(x, f"generator.content.convs.{i}", 2 if i else 1)).relu()
-        return self.blocks(x, "generator.content.blocks", [1] * 6, [0] * 6)
-
-    def style(self, x):
-        for i in range(5):
-            x = self.conv(x, f"generator.style.convs.{i}", 2 if i else 1).relu()
-        return self.linear(x.mean((2, 3)), "generator.style.head")
-
-    def decode(self, x, style):
-        name = "generator.decoder"
-        for i in range(2):
-            style = self.linear(style, f"{name}.mapping.hidden.{i}").relu()
-        modulation = self.linear(style, f"{name}.mapping.out")[..., None, None].chunk(12, 1)
-        x = self.blocks(x, f"{name}.blocks", modulation[:6], modulation[6:])
-        for i in range(2):
-            x = self.conv(F.interpolate(x, scale_factor=2), f"{name}.ups.{i}")
-            x = (x - x.mean((1, 2, 3), True)) / (x.std((1, 2, 3), keepdim=True) + 1e-5)
-            scale, shift = (self.weights[f"{name}.{kind}.{i}"].view(-1, 1, 1) for kind in ("scales", "shifts"))
-            x = (x * scale + shift).relu()
-        return self.conv(x, f"{name}.to_rgb").tanh()
-
     def judge(self, x):
-        """For each scale: realness, and for each image the probabilities of (class, probability) on every level."""
-        for scale in range(3):
-            h = x
-            for i in range(4):
-                h = F.leaky_relu(self.conv(h, f"pixels.trunks.{scale}.{i}", 2), 0.2)
-            h = self.linear(h.flatten(2).mT, f"pixels.heads.{scale}")
-            logits = h[..., 1:].mean(1).split([len(level) for level in self.levels], 1)
-            by_level = zip(self.levels, logits, strict=True)
-            yield h[..., 0], [pair for level, z in by_level for pair in zip(level, z.softmax(1).T, strict=True)]
-            x = F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
+        """For each scale: realness, and (class, each image's probability of it) for the classes of every level."""
+        for realness, logits in super().judge(x):
+            by_level = zip(self.levels, logits.split([len(level) for level in self.levels], 1), strict=True)
+            yield realness, [pair for level, z in by_level for pair in zip(level, z.softmax(1).T, strict=True)]
 
     def gaussian(self, node):
         mean, logvar = (self.weights[f"gaussians.{name}"][node] for name in ("mean", "logvar"))

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from hitfast.bench.plain_hit import PlainLosses, PlainNetworks
+from hitfast.bench.plain_ops import moments_norm
 from hitfast.data.tree import CategoryTree
 from hitfast.hit.config import configure
 from hitfast.hit.hierarchy import Hierarchy
@@ -54,9 +56,10 @@ def test_losses_and_gradients_equal_the_plain_formulation(leaves, targets):
         model.gaussians.mean *= 4  # so that pairs lie on each side of both thresholds
         for parameter in [*model.parameters(), *critics.parameters()]:
             parameter += 0.05 * torch.randn_like(parameter)  # so that no bias is zero
+        model.gaussians.mean[0] = model.gaussians.logvar[0] = 0
     objective = Objective(model, critics, hierarchy, None, torch.Generator(), Compiler())
     plain = PlainHIT(model, critics)
-    real, fake = torch.rand(2, 3, 3, 64, 64, dtype=torch.float64) * 2 - 1
+    real = torch.rand(3, 3, 64, 64, dtype=torch.float64) * 2 - 1
     own = torch.tensor([model.tree.leaves[i] for i in (0, -1, 1)])
     targets = torch.tensor([model.tree.find(target) for target in targets])
     noise = torch.randn(6, 8, dtype=torch.float64)
@@ -64,9 +67,13 @@ def test_losses_and_gradients_equal_the_plain_formulation(leaves, targets):
     made = objective.generate(real, targets, model.gaussians.styles(targets.repeat_interleave(2), noise))
     actual = objective.generator_terms(made, objective.observe(made.translations, targets), own)
     assert_same_losses(actual, plain.generator_terms(real, own, targets, noise), model)
+    baseline = PlainLosses(PlainNetworks(model, critics, moments_norm), hierarchy)  # what `hitfast bench` times
+    torch.testing.assert_close(baseline.generator(real, own, targets, noise), sum(actual.values()))
 
+    fake = plain.decode(plain.content(real), model.gaussians.styles(targets, noise[:3])).detach()
     actual = objective.critic_terms(objective.observe(real, own), objective.observe(fake, targets), with_r1=False)
     assert_same_losses(actual, plain.discriminator_terms(real, own, fake), critics)
+    torch.testing.assert_close(baseline.discriminator(real, own, targets, noise[:3]), sum(actual.values()))
 
 
 def test_targets_are_one_level_a_batch_and_uniform_within_it():
