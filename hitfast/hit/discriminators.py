@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from hitfast.hit.layers import Conv, halving_convs, leaky
+from hitfast.hit.layers import LEAK, Conv, activated_chain, halving_convs, leaky
 
 
 class Verdict(NamedTuple):
@@ -35,9 +35,7 @@ class MultiScaleDiscriminator(nn.Module):
         for scale, (trunk, head) in enumerate(zip(self.trunks, self.heads, strict=True)):
             if scale:
                 x = F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
-            features = x
-            for conv in trunk.children():
-                features = leaky(conv(features), inplace=True)
+            features = activated_chain(trunk.children(), x)
             scores = head(features.permute(0, 2, 3, 1).to(paths.dtype))
             verdicts.append(Verdict(scores[..., 0], scores[..., 1:].mean((1, 2))))
         return verdicts
@@ -62,7 +60,7 @@ class ProjectionDiscriminator(nn.Module):
     def forward(self, x: Tensor, paths: Tensor) -> list[Verdict]:
         x = self.stem(x)
         for mix, down, skip in zip(self.mixes, self.downs, self.skips, strict=True):
-            x = skip(x) + down(leaky(mix(leaky(x)), inplace=True))
+            x = skip(x) + down(mix(leaky(x), slope=LEAK))
         features = leaky(self.summary(leaky(x).permute(0, 2, 3, 1).flatten(1).to(paths.dtype)))
         return [Verdict((features * (paths @ self.embedding)).sum(1), self.classifier(features))]
 
@@ -83,7 +81,6 @@ class FeatureDiscriminator(nn.Module):
         """A map of realness scores for each stage."""
         scores = []
         for x, head, embedding in zip(stages, self.heads, paths @ self.embeddings, strict=True):
-            for conv in head.children():
-                x = leaky(conv(x), inplace=True)
+            x = activated_chain(head.children(), x)
             scores.append((x.to(paths.dtype) * embedding[..., None, None]).sum(1))
         return scores

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hitfast import ops
 from hitfast.hit.config import HITConfig
-from hitfast.hit.layers import LEAK, Conv, ResidualBlocks, UpsampleConv, halving_convs
+from hitfast.hit.layers import LEAK, Conv, ResidualBlocks, UpsampleConv, activated_chain, halving_convs
 from hitfast.ops.blocks import depth_to_space
 
 _MAPPING_WIDTH = 256
@@ -38,8 +38,7 @@ class StyleEncoder(nn.Module):
         self.head = nn.Linear(convs[-1].out_channels, style_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        for conv in self.convs:
-            x = F.leaky_relu(conv(x), self.slope, inplace=True)
+        x = activated_chain(self.convs, x, self.slope)
         return self.head(x.mean((2, 3), dtype=self.head.weight.dtype))
 
 

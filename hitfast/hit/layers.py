@@ -3,14 +3,15 @@
 Weights stay in float32 and are cast to the dtype of the activations, so precision follows the input, with no autocast.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hitfast import ops
-from hitfast.ops.norm_reference import pad2d
+from hitfast.ops.bias_act import pad_image
 from hitfast.ops.thin_conv import THIN_HALO
 
 LEAK = 0.2
@@ -35,20 +36,23 @@ class Conv(nn.Conv2d):
         nn.init.normal_(self.weight, std=gain / (inputs * kernel**2) ** 0.5)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
-        # The padding that a norm in front can write for this layer. Zeros come free with the convolution.
+        # The padding that the layer in front can write for this layer. Zeros come free with the convolution.
         self.halo = 0 if mode == "zeros" else THIN_HALO if kernel == 7 else (kernel - 1) // 2
 
-    def forward(self, x: Tensor, *, padded: bool = False, biased: bool = True) -> Tensor:
-        """`padded`: x carries `halo` already. `biased=False` skips a bias that an instance norm would remove."""
-        weight, bias = self.weight.to(x.dtype), self._bias_like(x) if biased else None
-        if self.kernel_size[0] == 7:
-            return ops.thin_conv2d(x, weight, bias, padding_mode=self.padding_mode, padded_input=padded)
-        if not padded:
-            x = pad2d(x, self.halo, self.padding_mode)
-        return F.conv2d(x, weight, bias, self.stride, 0 if self.halo else self.padding)
+    def forward(
+        self, x: Tensor, *, padded: bool = False, biased: bool = True, slope: float = 1.0, pad: int = 0
+    ) -> Tensor:
+        """The convolution, then a leaky ReLU of this `slope`, then `pad` pixels of padding for the next layer.
 
-    def _bias_like(self, x: Tensor) -> Tensor | None:
-        return None if self.bias is None else self.bias.to(x.dtype)
+        `padded`: x carries `halo` already. `biased=False` skips a bias that an instance norm would remove.
+        """
+        weight, bias, mode = self.weight.to(x.dtype), self.bias if biased else None, self.padding_mode
+        after: dict[str, Any] = {"activation": "leaky_relu", "negative_slope": slope, "pad": pad, "padding_mode": mode}
+        if self.kernel_size[0] == 7:
+            return ops.thin_conv2d(x, weight, bias, padded_input=padded, **after)
+        if not padded:
+            x = pad_image(x, self.halo, mode)
+        return ops.conv2d_act(x, weight, bias, self.stride, 0 if self.halo else (self.kernel_size[0] - 1) // 2, **after)
 
 
 class UpsampleConv(Conv):
@@ -59,8 +63,8 @@ class UpsampleConv(Conv):
         self.packed = packed
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        weight, bias = self.weight.to(x.dtype), self._bias_like(x)
-        return ops.upsample_conv2d(x, weight, bias, padding_mode=self.padding_mode, packed=self.packed)
+        weight = self.weight.to(x.dtype)
+        return ops.upsample_conv2d(x, weight, self.bias, padding_mode=self.padding_mode, packed=self.packed)
 
 
 class ResidualBlocks(nn.Module):
@@ -105,5 +109,14 @@ def halving_convs(widths: Sequence[int], *, mode: str = "zeros", bias: bool = Tr
     return [Conv(inputs, outputs, 4, 2, mode=mode, bias=bias) for inputs, outputs in pairwise(widths)]
 
 
-def leaky(x: Tensor, *, inplace: bool = False) -> Tensor:
-    return F.leaky_relu(x, LEAK, inplace)
+def activated_chain(convs: Iterable[nn.Module], x: Tensor, slope: float = LEAK) -> Tensor:
+    """Each `Conv` in turn, under a leaky ReLU. Each writes the padding of the next."""
+    layers: list[Any] = list(convs)
+    halos = [conv.halo for conv in layers[1:]] + [0]
+    for i, (conv, halo) in enumerate(zip(layers, halos, strict=True)):
+        x = conv(x, padded=i > 0, slope=slope, pad=halo)
+    return x
+
+
+def leaky(x: Tensor) -> Tensor:
+    return F.leaky_relu(x, LEAK)

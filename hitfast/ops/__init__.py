@@ -1,5 +1,6 @@
 """Fused ops for GANs. Each has a plain reference that is also its path wherever no kernel applies."""
 
+from hitfast.ops.bias_act import bias_act, conv2d_act
 from hitfast.ops.bottlenext import bottlenext
 from hitfast.ops.dispatch import Diagnosis, diagnose
 from hitfast.ops.divergence import divergence_loss
@@ -21,8 +22,10 @@ __all__ = [
     "PathTaken",
     "adain",
     "adain_resblock",
+    "bias_act",
     "bottlenext",
     "build_info",
+    "conv2d_act",
     "diagnose",
     "divergence_loss",
     "entropy_loss",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hitfast.ops.launch import emulation, extension_problem
+from hitfast.ops.launch import emulation, extension_problem, is_capturing
 from hitfast.ops.paths import FallbackError, FallbackWarning, note_fallback, note_path, record_paths, settings, strict
 from hitfast.ops.selfcheck import Accuracy, Samples, checking, measure
 
@@ -48,17 +48,18 @@ class Op:
             unsupported: what about the call no kernel covers, if anything.
         """
         if not torch.compiler.is_compiling():
-            unsupported = unsupported or _unsupported_context(x)
+            unsupported = unsupported or unsupported_context(x)
         # Read here, the settings become guards of a compiled function, which is traced again when they change.
         return _use_kernel(self.name, x.device, unsupported, settings.reference_only, settings.strict)
 
-    def use_backward_kernel(self, grad: Tensor) -> bool:
-        """The same in a kernel's backward, where the reference takes over if a second derivative may follow."""
+    def use_backward_kernel(self, grad: Tensor, *others: Tensor, differentiable: bool = False) -> bool:
+        """The same in a kernel's backward. Unless that is `differentiable`, a second derivative needs the reference."""
         name = self.name + " backward"
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not differentiable:
             note_fallback(name, "create_graph=True needs a differentiable backward")
             return False
-        if torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active():
+        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, (grad, *others)))
+        if batched or torch._C._are_functorch_transforms_active():
             note_fallback(name, "the gradient is batched by vmap")
             return False
         if (settings.recordings or settings.log) and not checking.side:
@@ -69,7 +70,7 @@ class Op:
         key = device if emulation.module is None else (device, emulation.device)
         if known := self.verdicts.get(key):
             return known
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             return _Verdict("reference", "its self-check cannot run during graph capture: call the op once before")
         with _first_use:
             if key not in self.verdicts:
@@ -109,7 +110,8 @@ def _device_type(device: torch.device) -> str:
     return "cuda" if emulation.module is not None and device.type == "cpu" else device.type
 
 
-def _unsupported_context(x: Tensor) -> str:
+def unsupported_context(x: Tensor) -> str:
+    """What about this eager call rules out any hand-written derivative, if anything."""
     if type(x) not in _PLAIN_TYPES:
         return "the input is a tensor subclass"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:

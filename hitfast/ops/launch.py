@@ -62,6 +62,15 @@ def on_cpu_kernels(x: Tensor) -> bool:
     return x.is_cpu and emulation.module is None
 
 
+def on_gpu(x: Tensor) -> bool:
+    """Whether `launch` would run a CUDA kernel for `x`."""
+    return x.is_cuda or (x.is_cpu and emulation.module is not None)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def extension_problem(device: torch.device) -> str:
     """Why the extension's kernels cannot run on `device`, or "" if they can."""
     if emulation.module is not None and device.type == "cpu":

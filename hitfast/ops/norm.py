@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hitfast.ops.arguments import activation_slope, check_padding_mode
+from hitfast.ops.arguments import activation_slope, check_padding
 from hitfast.ops.dispatch import OPS, Op
 from hitfast.ops.launch import KERNEL_DTYPES
 from hitfast.ops.norm_kernel import norm_kernel, unsupported
@@ -101,7 +101,7 @@ def _norm(
 ) -> Tensor:
     _check_shapes(op, x, gamma, beta, options.styles)
     if options.pad:
-        _check_padding(op, x, options.pad, options.padding_mode)
+        check_padding(op, x.shape, options.pad, options.padding_mode)
     if residual is not None:
         _check_residual(op, x, residual, options)
     if OPS[op].use_kernel(x, unsupported(x, gamma, beta, residual)):
@@ -130,15 +130,6 @@ def _check_residual(op: str, x: Tensor, residual: Tensor, options: NormOptions) 
     rows, padded = shape[0] * options.styles, (shape[1], *[side + 2 * options.pad for side in shape[2:]])
     if given[1:] not in (shape[1:], padded) or (given[0] != rows and (given[0] == 0 or rows % given[0])):
         raise ValueError(f"{op} takes a residual of shape {[rows, *shape[1:]]}, not {list(given)}")
-
-
-def _check_padding(op: str, x: Tensor, pad: int, padding_mode: str) -> None:
-    check_padding_mode(padding_mode)
-    if x.ndim != 4 or pad < 0:
-        raise ValueError(f"{op} pads only [N, C, H, W], by 0 or more, not {list(x.shape)} by {pad}")
-    most = min(x.shape[2], x.shape[3]) - int(padding_mode == "reflect")
-    if padding_mode in ("reflect", "circular") and pad > most:
-        raise ValueError(f"{padding_mode} padding of a {x.shape[2]}x{x.shape[3]} map is at most {most}, not {pad}")
 
 
 def _samples(norm: Callable[..., Tensor], generator: torch.Generator) -> Iterator[Sample]:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hitfast.ops.bias_act import pad_image
 from hitfast.ops.dispatch import OPS
 from hitfast.ops.launch import KERNEL_DTYPES, launch, on_cpu_kernels
 from hitfast.ops.library import define_operator, reference_gradients
-from hitfast.ops.norm_reference import NormOptions, add_residual, is_channels_last, norm_reference, pad2d
+from hitfast.ops.norm_reference import NormOptions, add_residual, is_channels_last, norm_reference
 
 _OPTIONS = (
     "bool per_sample, float eps, bool eps_outside, int correction, float scale_offset, float slope, "
@@ -48,8 +49,8 @@ def norm_kernel(
     if pad and (mode not in ("reflect", "zeros") or min(x.shape[2], x.shape[3]) < 2 * pad + 2):
         if residual is not None and residual.shape[-1] != x.shape[-1]:
             unpadded = norm_kernel(op, x, gamma, beta, None, options._replace(pad=0))
-            return add_residual(pad2d(unpadded, pad, mode), residual).to(x.dtype)
-        return pad2d(norm_kernel(op, x, gamma, beta, residual, options._replace(pad=0)), pad, mode)
+            return add_residual(pad_image(unpadded, pad, mode), residual).to(x.dtype)
+        return pad_image(norm_kernel(op, x, gamma, beta, residual, options._replace(pad=0)), pad, mode)
     return _norm(x, gamma, beta, residual, op, *options)[0]
 
 
@@ -171,6 +172,11 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     residual_grad = _sum_repeats(grad if folded is None else folded, residual_shape[0]) if needed[3] else None
     # Autograd itself sums the gradient of a shared gamma or beta over the rows, and casts each to its input's dtype.
     return x_grad, gamma_grad, beta_grad, residual_grad, None, *(None,) * len(ctx.options)
+
+
+def instance_norm_gradient(grad: Tensor, x: Tensor, statistics: Tensor, options: NormOptions) -> Tensor:
+    """The gradient of x, for a kernel that applied the statistics by itself, with no scale or shift."""
+    return _norm_backward(grad, x, None, None, statistics, [False] * 3, *options)[0]
 
 
 def _sum_repeats(grad: Tensor, rows: int) -> Tensor:

@@ -31,7 +31,9 @@ def pad2d(x: Tensor, pad: int, padding_mode: str) -> Tensor:
     if pad == 0:
         return x
     padded = F.pad(x, (pad,) * 4, mode="constant" if padding_mode == "zeros" else padding_mode).to(x.dtype)
-    return padded.contiguous(memory_format=torch.channels_last) if is_channels_last(x) else padded
+    if is_channels_last(x) and not is_channels_last(padded):
+        return padded.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # vmap takes no memory_format
+    return padded
 
 
 def repeat_samples(x: Tensor, times: int) -> Tensor:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.arguments import check_padding_mode
+from hitfast.ops.bias_act import pad_image
 from hitfast.ops.dispatch import Op
 from hitfast.ops.norm import adain
-from hitfast.ops.norm_reference import pad2d
 from hitfast.ops.selfcheck import Sample
 
 
@@ -49,30 +49,13 @@ def adain_resblock(
     check_padding_mode(padding_mode)
     reach = w1.shape[-1] // 2
     halo, conv_padding = (0, reach) if padding_mode == "zeros" else (reach, 0)
-    padded = x if padded_input else pad2d(x, halo, padding_mode)
+    padded = x if padded_input else pad_image(x, halo, padding_mode)
     skip = padded if padded_output else _interior(x, halo) if padded_input and halo else x
-    hidden = adain(
-        F.conv2d(padded, w1, padding=conv_padding),
-        gamma1,
-        beta1,
-        activation=activation,
-        negative_slope=negative_slope,
-        eps=eps,
-        scale_offset=scale_offset,
-        pad=halo,
-        padding_mode=padding_mode,
-        styles_per_sample=styles_per_sample,
-    )
-    return adain(
-        F.conv2d(hidden, w2, padding=conv_padding),
-        gamma2,
-        beta2,
-        residual=skip,
-        eps=eps,
-        scale_offset=scale_offset,
-        pad=halo if padded_output else 0,
-        padding_mode=padding_mode,
-    )
+    norm = partial(adain, negative_slope=negative_slope, eps=eps, scale_offset=scale_offset, padding_mode=padding_mode)
+    hidden = F.conv2d(padded, w1, padding=conv_padding)
+    hidden = norm(hidden, gamma1, beta1, activation=activation, pad=halo, styles_per_sample=styles_per_sample)
+    hidden = F.conv2d(hidden, w2, padding=conv_padding)
+    return norm(hidden, gamma2, beta2, residual=skip, pad=halo if padded_output else 0)
 
 
 def _interior(x: Tensor, halo: int) -> Tensor:

@@ -4,15 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hitfast.ops.arguments import check_padding_mode
-from hitfast.ops.norm_reference import pad2d
+from hitfast.ops.arguments import check_bias, check_padding_mode
+from hitfast.ops.bias_act import pad_image
 
 
 def same_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
     reach, groups = weight.shape[-1] // 2, x.shape[1] // weight.shape[1]
     if padding_mode == "zeros":
         return F.conv2d(x, weight, bias, padding=reach, groups=groups)
-    return F.conv2d(pad2d(x, reach, padding_mode), weight, bias, groups=groups)
+    return F.conv2d(pad_image(x, reach, padding_mode), weight, bias, groups=groups)
 
 
 def check_same_conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> int:
@@ -24,8 +24,7 @@ def check_same_conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, pad
     groups = x.shape[1] // max(per_group, 1)
     if k != k_across or k % 2 == 0 or groups == 0 or groups * per_group != x.shape[1] or outputs % groups:
         raise ValueError(f"{op} takes a weight [O, {x.shape[1]} / groups, k, k] with k odd, not {list(weight.shape)}")
-    if bias is not None and bias.shape != (outputs,):
-        raise ValueError(f"{op} takes a bias [{outputs}], not {list(bias.shape)}")
+    check_bias(op, bias, outputs)
     return groups
 
 

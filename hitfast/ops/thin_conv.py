@@ -3,8 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from hitfast.ops.blocks import depth_to_space, space_to_depth
-from hitfast.ops.norm_reference import pad2d
+from hitfast.ops.arguments import activation_slope, check_padding
+from hitfast.ops.bias_act import apply_epilogue, convolve_then, pad_image
+from hitfast.ops.bias_act_reference import Epilogue
+from hitfast.ops.launch import on_gpu
 from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
 
 THIN_HALO = 4
@@ -12,7 +14,15 @@ THIN_HALO = 4
 
 
 def thin_conv2d(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, padding_mode: str = "zeros", padded_input: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    padding_mode: str = "zeros",
+    padded_input: bool = False,
+    activation: str | None = None,
+    negative_slope: float = 0.2,
+    pad: int = 0,
 ) -> Tensor:
     """A same-size convolution. On a GPU, a 7x7 one with at most 4 inputs or outputs runs as a 3x3 one on 4x4 blocks.
 
@@ -21,29 +31,44 @@ def thin_conv2d(
 
     Args:
         padded_input: `x` carries `THIN_HALO` pixels of padding, such as a norm's `pad` writes. Ignored for "zeros".
+        activation, negative_slope, pad: for the result, as in `conv2d_act`.
     """
     groups = check_same_conv("thin_conv2d", x, weight, bias, padding_mode)
+    epilogue = Epilogue(activation_slope(activation, negative_slope), pad, padding_mode)
     padded_input = padded_input and padding_mode != "zeros"
     spare = THIN_HALO - weight.shape[-1] // 2
     if padded_input and spare < 0:
         raise ValueError(f"thin_conv2d's padded input is too narrow for a kernel of side {weight.shape[-1]}")
     is_thin = groups == 1 and weight.shape[-1] == 7 and min(weight.shape[:2]) <= 4
-    if x.is_cuda and is_thin and min(x.shape[2:]) > THIN_HALO:
-        return in_layout_of(x, conv_by_blocks(x, weight, bias, padding_mode, padded_input))
-    if not padded_input:
-        return same_conv2d(x, weight, bias, padding_mode)
-    return in_layout_of(x, F.pad(F.conv2d(x, weight, bias, groups=groups), (-spare,) * 4))
+    if on_gpu(x) and is_thin and min(x.shape[2:]) > THIN_HALO:
+        return in_layout_of(x, conv_by_blocks(x, weight, bias, epilogue, padded_input))
+
+    def convolve(bias: Tensor | None) -> Tensor:
+        if not padded_input:
+            return same_conv2d(x, weight, bias, padding_mode)
+        return in_layout_of(x, F.pad(F.conv2d(x, weight, bias, groups=groups), (-spare,) * 4))
+
+    return convolve_then("thin_conv2d", convolve, x, bias, epilogue)
 
 
-def conv_by_blocks(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str, padded_input: bool) -> Tensor:
-    zeros = padding_mode == "zeros"
-    padded = x if padded_input or zeros else pad2d(x, THIN_HALO, padding_mode)
-    height, width = (side - (0 if zeros else 2 * THIN_HALO) for side in padded.shape[2:])
-    if height % THIN_HALO or width % THIN_HALO:
-        padded = F.pad(padded, (0, -width % THIN_HALO, 0, -height % THIN_HALO))
-    block_bias = None if bias is None else bias.repeat(THIN_HALO**2)
-    y = F.conv2d(space_to_depth(padded, THIN_HALO), _block_weight(weight), block_bias, padding=int(zeros))
-    return depth_to_space(y, THIN_HALO)[..., :height, :width]
+def conv_by_blocks(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue, padded_input: bool) -> Tensor:
+    """The input is padded while it is packed, and the epilogue applied while the result is unpacked."""
+    mode = epilogue.padding_mode
+    halo = 0 if padded_input or mode == "zeros" else THIN_HALO
+    short_down, short_across = (-side % THIN_HALO for side in x.shape[2:])
+    if short_down or short_across:
+        x, halo = F.pad(pad_image(x, halo, mode), (0, short_across, 0, short_down)), 0
+    blocks = apply_epilogue(x, None, Epilogue(pad=halo, padding_mode=mode, output_block=THIN_HALO))
+
+    def convolve(bias: Tensor | None) -> Tensor:
+        return F.conv2d(blocks, _block_weight(weight), bias, padding=int(mode == "zeros"))
+
+    if not (short_down or short_across):
+        return convolve_then("thin_conv2d", convolve, blocks, bias, epilogue._replace(input_block=THIN_HALO))
+    y = convolve_then("thin_conv2d", convolve, blocks, bias, Epilogue(epilogue.slope, input_block=THIN_HALO))
+    y = y[..., : y.shape[2] - short_down, : y.shape[3] - short_across]
+    check_padding("thin_conv2d", y.shape, epilogue.pad, mode)
+    return pad_image(y, epilogue.pad, mode)
 
 
 def _block_weight(weight: Tensor) -> Tensor:

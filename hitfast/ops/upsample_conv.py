@@ -1,11 +1,16 @@
 """Nearest-neighbour doubling followed by a convolution, computed on the small map."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.autocast import convolution_dtype
-from hitfast.ops.blocks import depth_to_space, space_to_depth
+from hitfast.ops.bias_act import convolve_then, pad_image
+from hitfast.ops.bias_act_reference import Epilogue, packed_bias
+from hitfast.ops.blocks import space_to_depth
+from hitfast.ops.dispatch import unsupported_context
 from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
 
 
@@ -22,14 +27,11 @@ def upsample_conv2d(
     groups = check_same_conv("upsample_conv2d", x, weight, bias, padding_mode)
     k = weight.shape[-1]
     if groups > 1 or k not in (3, 5) or min(x.shape[2:]) < 2:
-        y = upsample_conv2d_reference(x, weight, bias, padding_mode)
+        y = upsample_conv2d_reference(x, weight, None if bias is None else bias.to(weight.dtype), padding_mode)
     elif k == 3:
         y = _as_transposed(x, weight, bias, padding_mode)
     else:
-        y = _by_phase(x, weight, bias, padding_mode)
-        if padding_mode == "reflect":
-            y = _mend_reflected_ring(y, x, weight)
-        return in_layout_of(x, y if packed else depth_to_space(y, 2))
+        return in_layout_of(x, _by_phase(x, weight, bias, padding_mode, packed))
     return in_layout_of(x, space_to_depth(y, 2) if packed else y)
 
 
@@ -54,31 +56,61 @@ def _as_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode:
     taps = _pair_sums(weight).flip(2, 3).transpose(0, 1).to(dtype)
     crop = 1
     if padding_mode != "zeros":
-        x, crop = F.pad(x, (1, 1, 1, 1), _small_map_mode(padding_mode)), 3
+        x, crop = pad_image(x, 1, _small_map_mode(padding_mode)), 3
     return F.conv_transpose2d(x, taps, None if bias is None else bias.to(dtype), stride=2, padding=crop)
 
 
-def _by_phase(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
-    """5x5: each of the four pixels of an output block is a 3x3 convolution of the small map. The result is packed."""
+def _by_phase(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str, packed: bool) -> Tensor:
+    """5x5: each of the four pixels of an output block is a 3x3 convolution of the small map."""
     dtype = convolution_dtype(x)
     outputs, inputs = weight.shape[:2]
     # Odd pair sums serve a block's first row or column, even ones its second.
     taps = _pair_sums(weight).to(dtype).reshape(outputs, inputs, 3, 2, 3, 2).flip(3, 5)
     taps = taps.permute(3, 5, 0, 2, 4, 1).reshape(4 * outputs, 3, 3, inputs).permute(0, 3, 1, 2)
-    return same_conv2d(x, taps, None if bias is None else bias.to(dtype).repeat(4), _small_map_mode(padding_mode))
+
+    def convolve(bias: Tensor | None) -> Tensor:
+        if padding_mode != "reflect":
+            return same_conv2d(x, taps, bias, padding_mode)
+        # A compiler fuses the plain slices' gradients, and torch.func needs them.
+        plain = torch.compiler.is_compiling() or unsupported_context(x)
+        whole, rows, columns = (x, *_edge_lines(x)) if plain else _WithEdgeLines.apply(x)
+        y = same_conv2d(whole, taps, bias, _small_map_mode(padding_mode))
+        return _mend_reflected_ring(y, rows, columns.transpose(2, 3), weight)
+
+    if packed:
+        return convolve(None if bias is None else packed_bias(bias.to(dtype), 2))
+    return convolve_then("upsample_conv2d", convolve, x, bias, Epilogue(input_block=2))
 
 
-def _mend_reflected_ring(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def _edge_lines(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The first two and last two rows, [N, C, 4, W], and those columns, [N, C, H, 4]."""
+    return torch.cat([x[:, :, :2], x[:, :, -2:]], 2), torch.cat([x[..., :2], x[..., -2:]], 3)
+
+
+class _WithEdgeLines(torch.autograd.Function):
+    """x and its `_edge_lines`. Plain autograd would spread each line's gradient over a whole map of zeros to add it."""
+
+    @staticmethod
+    def forward(_ctx: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return x.view_as(x), *_edge_lines(x)
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        # `grad` comes new from the padding's backward, the one user of x, so nothing else sees it change.
+        for axis, lines in ((2, rows), (3, columns)):
+            for end in (0, -2):
+                grad.narrow(axis, end, 2).add_(lines.narrow(axis, end, 2))
+        return grad
+
+
+def _mend_reflected_ring(y: Tensor, rows: Tensor, columns: Tensor, weight: Tensor) -> Tensor:
     """Turn packed `y`, computed with replicated edges, into the result for reflected ones.
 
     Padded by two, the doubled image differs between the modes only on its outermost ring, which only the kernel's
-    outermost taps reach, and only from the result's outermost pixels.
+    outermost taps reach, and only from the result's outermost pixels. `rows` and `columns` are the input's
+    `_edge_lines`, as [N, C, 4, length].
     """
-    height, width = x.shape[2:]
     weight = weight.to(y.dtype)
-    # [N, C, 4, W]: rows 0, 1, H - 2 and H - 1. Then [N, C, 4, H]: those columns.
-    rows = x.index_select(2, _two_at_each_end(height, x.device))
-    columns = x.index_select(3, _two_at_each_end(width, x.device)).transpose(2, 3)
 
     def padded(lines: Tensor, mode: str) -> Tensor:
         return F.pad(lines.repeat_interleave(2, 3), (2, 2, 0, 0), mode)
@@ -93,12 +125,6 @@ def _mend_reflected_ring(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         # The first side is the first pixel across its blocks, the last side the second: the diagonal of (side, pixel).
         change = torch.diag_embed(change.movedim(1, -1))
         order = (0, 4, 3, 1, 5, 2) if axis == 2 else (0, 3, 4, 1, 2, 5)
-        ends = torch.arange(2, device=x.device) * (y.shape[axis] - 1)
+        ends = torch.arange(2, device=y.device) * (y.shape[axis] - 1)
         y.index_add_(axis, ends, change.permute(order).flatten(1, 3).to(y.dtype))
     return y
-
-
-def _two_at_each_end(length: int, device: torch.device) -> Tensor:
-    """0, 1, length - 2, length - 1, made on the device: a CUDA graph cannot hold a copy from the host."""
-    first = torch.arange(4, device=device)
-    return first + first // 2 * (length - 4)

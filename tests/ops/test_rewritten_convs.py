@@ -1,11 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from hitfast import ops
+from hitfast.ops.bias_act_reference import Epilogue
 from hitfast.ops.blocks import depth_to_space, space_to_depth
 from hitfast.ops.thin_conv import THIN_HALO, conv_by_blocks
 from tests.conftest import ON_GPU
+from tests.ops.operator_contract import assert_close, in_float64, results
 
 MODES = pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
@@ -71,10 +75,53 @@ def test_thin_conv2d_is_exact_in_both_its_forms(size, channels, padded_input, mo
     for by_blocks in (False, True):
         given = pad(x, THIN_HALO, mode) if padded_input and mode != "zeros" else x
         if by_blocks:
-            actual = conv_by_blocks(given, weight, bias, mode, padded_input)
+            actual = conv_by_blocks(given, weight, bias, Epilogue(padding_mode=mode), padded_input)
         else:
             actual = ops.thin_conv2d(given, weight, bias, padding_mode=mode, padded_input=padded_input)
         assert_same_function(actual, plain(x, weight, bias, mode), arguments)
+
+
+def assert_exact_on_kernels(call, expected, arguments, passes):
+    """Whole numbers keep every sum exact, in TF32 too. `passes`: over the image by the kernel, in each direction."""
+    arguments = [tensor.detach().round().float() for tensor in arguments]
+    with ops.record_paths() as taken:
+        found = results(call, arguments)
+    assert [step.op for step in taken] == ["bias_act"] * passes + ["bias_act backward"] * passes
+    assert_close(found, results(expected, in_float64(arguments)), slack=100 if found[0].is_cuda else 0)
+
+
+@MODES
+@pytest.mark.parametrize("size", [(2, 3), (6, 5)])
+def test_upsample_conv2d_pads_and_unpacks_by_the_kernel(kernel_device, size, mode):
+    assert_exact_on_kernels(
+        partial(ops.upsample_conv2d, padding_mode=mode),
+        lambda x, weight, bias: plain(F.interpolate(x, scale_factor=2), weight, bias, mode),
+        inputs(size, 5, (4, 8), layout=torch.channels_last, device=kernel_device),
+        passes=1 if mode == "zeros" else 2,
+    )
+
+
+@MODES
+@pytest.mark.parametrize("channels", [(3, 8), (8, 3)])
+@pytest.mark.parametrize("size", [(8, 12), (5, 11)])
+def test_thin_conv2d_packs_and_finishes_by_the_kernel(kernel_device, size, channels, mode):
+    assert_exact_on_kernels(
+        partial(ops.thin_conv2d, padding_mode=mode, activation="relu", pad=1),
+        lambda x, weight, bias: pad(plain(x, weight, bias, mode).relu(), 1, mode),
+        inputs(size, 7, channels, layout=torch.channels_last, device=kernel_device),
+        passes=2 if size == (8, 12) else 3 if mode == "zeros" else 4,
+    )
+
+
+@pytest.mark.parametrize(
+    "transform", [partial(torch.compile, fullgraph=True, backend="aot_eager"), torch.func.functionalize]
+)
+def test_upsample_conv2d_reflects_the_same_when_traced(transform):
+    def call(x, weight, bias):
+        return ops.upsample_conv2d(x, weight, bias, padding_mode="reflect")
+
+    arguments = inputs((4, 5), 5)
+    torch.testing.assert_close(results(transform(call), arguments), results(call, arguments))
 
 
 def test_blocks_are_numbered_row_column_channel():

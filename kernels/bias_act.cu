@@ -1,0 +1,208 @@
+// Both directions are gathers: a thread writes each of its outputs once, so nothing is atomic or zeroed beforehand.
+// It stays with one vector of channels, whose bias, or bias gradient, it keeps in registers.
+#include "bias_act.h"
+
+#include <algorithm>
+
+#include "partial_sums.cuh"
+
+namespace hitfast::bias_act {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlocksPerMultiprocessor = 3;
+constexpr int kInFlight = 4;  // loads that a thread issues before it uses the first
+
+struct Pixel {
+  int n, y, x;
+};
+
+// The pixels that a launch writes, dealt to blocks of `rows` pixels by `lanes` vectors. Grid: (blocks, groups).
+struct Sweep {
+  Divisor height, width, lanes;
+  unsigned pixels;
+  int rows, blocks, groups;
+
+  Sweep(const Params& p, int halo, int device) : height(p.y.size + 2 * halo), width(p.x.size + 2 * halo) {
+    pixels = p.samples * height.value * width.value;
+    groups = ceil_div(p.columns(), kWarpSize);
+    lanes = Divisor(ceil_div(p.columns(), groups));
+    rows = kThreads / lanes.value;
+    // As many blocks as the device holds at once, or fewer if that gives none of them more rounds.
+    const int rounds = ceil_div<unsigned>(pixels, rows * kInFlight);
+    const int resident = std::max(1, device_info(device).multiprocessors * kBlocksPerMultiprocessor / groups);
+    blocks = ceil_div(rounds, ceil_div(rounds, resident));
+  }
+
+  __device__ int row() const { return lanes.quotient(threadIdx.x); }
+  __device__ int column() const { return (blockIdx.y - row()) * lanes.value + threadIdx.x; }
+
+  __device__ Pixel locate(unsigned index) const {
+    const int line = width.quotient(index), n = height.quotient(line);
+    return {n, int(line - n * height.value), int(index - line * width.value)};
+  }
+
+  // For each of this thread's pixels, finish(index, start(index)), with kInFlight started at a time.
+  template <class Start, class Finish>
+  __device__ __forceinline__ void run(Start start, Finish finish) const {
+    const unsigned round = rows * kInFlight;
+    for (unsigned first = blockIdx.x * round + row(); first < pixels; first += gridDim.x * round) {
+      decltype(start(0u)) started[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) started[i] = start(min(first + i * rows, pixels - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * rows < pixels) finish(first + i * rows, started[i]);
+      }
+    }
+  }
+};
+
+template <class Vector>
+__device__ __forceinline__ Vector& access(const Blocks& image, Pixel pixel, int column) {
+  using Element = std::remove_extent_t<decltype(Vector::element)>;
+  return reinterpret_cast<Vector*>(image.at<Element>(pixel.n, pixel.y, pixel.x))[column];
+}
+
+template <class T, int kVector>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    forward_kernel(const __grid_constant__ Params p, const __grid_constant__ Sweep sweep, Bias bias, bool signs_given) {
+  using Vector = Packed<T, kVector>;
+  const int column = sweep.column();
+  if (sweep.row() >= sweep.rows || column >= p.columns()) return;
+  float shift[kVector];
+#pragma unroll
+  for (int j = 0; j < kVector; ++j) {
+    shift[j] = bias.data ? load_float(bias.data, bias.dtype, (column * kVector + j) * bias.stride) : 0.f;
+  }
+
+  struct Started {
+    Vector x;
+    int source;  // the pixel's index in the unpadded batch, or kNowhere
+  };
+  const auto start = [&](unsigned index) {
+    const Pixel to = sweep.locate(index), from{to.n, p.y.source(to.y - p.y.pad), p.x.source(to.x - p.x.pad)};
+    Started started{{}, kNowhere};
+    if ((from.y | from.x) >= 0) {
+      started = {access<Vector>(p.plain, from, column), (from.n * p.y.size + from.y) * p.x.size + from.x};
+    }
+    return started;
+  };
+  sweep.run(start, [&](unsigned index, const Started& started) {
+    const Pixel to = sweep.locate(index);
+    float values[kVector] = {};
+    if (started.source != kNowhere) {
+      unsigned positive = 0;
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) {
+        values[j] = started.x[j] + shift[j];
+        positive |= unsigned(values[j] > 0) << j;
+      }
+      if (p.signs) {
+        uint8_t& signs = p.signs[int64_t(started.source) * p.columns() + column];
+        if (signs_given) positive = signs;
+        else if (p.y.inside(to.y - p.y.pad) && p.x.inside(to.x - p.x.pad)) signs = positive;
+#pragma unroll
+        for (int j = 0; j < kVector; ++j) values[j] *= positive >> j & 1 ? 1.f : p.slope;
+      }
+    }
+    access<Vector>(p.padded, to, column) = Vector::of(values);
+  });
+}
+
+// Adds the gradients of a pixel's copies in the padding to its own.
+template <class T, int kVector>
+__device__ __forceinline__ void fold_halo(float (&values)[kVector], const Params& p, Pixel pixel, int column) {
+#pragma unroll 1
+  for (int down = -1; down <= 1; ++down) {
+    const PaddedAxis::Run ys = p.y.copies(pixel.y, down);
+#pragma unroll 1
+    for (int across = -1; across <= 1 && ys.count; ++across) {
+      if (down == 0 && across == 0) continue;
+      const PaddedAxis::Run xs = p.x.copies(pixel.x, across);
+#pragma unroll 1
+      for (int y = ys.first; y < ys.first + ys.count; ++y) {
+#pragma unroll 1
+        for (int x = xs.first; x < xs.first + xs.count; ++x) {
+          const auto grad = access<Packed<T, kVector>>(p.padded, {pixel.n, y + p.y.pad, x + p.x.pad}, column);
+#pragma unroll
+          for (int j = 0; j < kVector; ++j) values[j] += grad[j];
+        }
+      }
+    }
+  }
+}
+
+// partials: [blocks, channels], or null.
+template <class T, int kVector>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    backward_kernel(const __grid_constant__ Params p, const __grid_constant__ Sweep sweep, float* partials) {
+  using Vector = Packed<T, kVector>;
+  const int column = sweep.column();
+  const bool folds = p.y.pad && p.y.padding != Padding::kZeros;
+  float sums[kVector] = {};
+
+  struct Started {
+    Vector grad;
+    unsigned positive;
+  };
+  const auto start = [&](unsigned index) {
+    const Pixel pixel = sweep.locate(index);
+    return Started{access<Vector>(p.padded, {pixel.n, pixel.y + p.y.pad, pixel.x + p.x.pad}, column),
+                   p.signs ? p.signs[int64_t(index) * p.columns() + column] : ~0u};
+  };
+  const auto finish = [&](unsigned index, const Started& started) {
+    const Pixel pixel = sweep.locate(index);
+    float values[kVector];
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) values[j] = started.grad[j];
+    if (folds && (p.y.near_edge(pixel.y) || p.x.near_edge(pixel.x))) fold_halo<T>(values, p, pixel, column);
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) {
+      values[j] *= started.positive >> j & 1 ? 1.f : p.slope;
+      sums[j] += values[j];
+    }
+    access<Vector>(p.plain, pixel, column) = Vector::of(values);
+  };
+  if (sweep.row() < sweep.rows && column < p.columns()) sweep.run(start, finish);
+  if (!partials) return;
+
+  float* block_sums = shared_memory<float>();  // [rows, lanes * kVector]
+#pragma unroll
+  for (int j = 0; j < kVector; ++j) block_sums[threadIdx.x * kVector + j] = sums[j];
+  __syncthreads();
+  const unsigned block_channels = sweep.lanes.value * kVector;
+  const int channel = blockIdx.y * block_channels + threadIdx.x;
+  if (threadIdx.x >= block_channels || channel >= p.channels) return;
+  float total = 0;
+  for (int row = 0; row < sweep.rows; ++row) total += block_sums[row * block_channels + threadIdx.x];
+  partials[int64_t(blockIdx.x) * p.channels + channel] = total;
+}
+
+}  // namespace
+
+void forward(const Params& p, const Bias& bias, bool signs_given, Stream stream) {
+  const Sweep sweep(p, p.y.pad, stream.device);
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const auto kernel = p.vector > 1 ? forward_kernel<T, 16 / sizeof(T)> : forward_kernel<T, 1>;
+    launch(kernel, {dim3(sweep.blocks, sweep.groups), kThreads}, stream, p, sweep, bias, signs_given);
+  });
+}
+
+size_t bias_gradient_workspace(const Params& p, int device) {
+  return sizeof(float) * Sweep(p, 0, device).blocks * p.channels;
+}
+
+void backward(const Params& p, float* bias_grad, float* workspace, Stream stream) {
+  const Sweep sweep(p, 0, stream.device);
+  const LaunchShape shape{dim3(sweep.blocks, sweep.groups), kThreads, sizeof(float) * kThreads * p.vector};
+  with_element_type(p.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const auto kernel = p.vector > 1 ? backward_kernel<T, 16 / sizeof(T)> : backward_kernel<T, 1>;
+    launch(kernel, shape, stream, p, sweep, workspace);
+  });
+  if (bias_grad) sum_partials(workspace, sweep.blocks, p.channels, StoreDense{bias_grad, Dtype::kFloat32}, stream);
+}
+
+}  // namespace hitfast::bias_act

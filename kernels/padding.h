@@ -1,0 +1,45 @@
+// The padding modes of nn.Conv2d, numbered as in hitfast/ops/arguments.py, and what each does along one axis.
+#pragma once
+
+#include "common.h"
+
+namespace hitfast {
+
+enum class Padding { kZeros, kReflect, kReplicate, kCircular };
+
+constexpr int kNowhere = -1;
+
+// Positions run from -pad to size + pad - 1. A reflection needs pad < size, and a circle pad <= size.
+struct PaddedAxis {
+  int size, pad;
+  Padding padding;
+
+  struct Run {
+    int first, count;
+  };
+
+  HOST_DEVICE bool inside(int at) const { return unsigned(at) < unsigned(size); }
+
+  // The position inside that `at` is a copy of, or kNowhere for a zero.
+  HOST_DEVICE int source(int at) const {
+    if (inside(at)) return at;
+    if (padding == Padding::kReflect) return at < 0 ? -at : 2 * (size - 1) - at;
+    if (padding == Padding::kReplicate) return at < 0 ? 0 : size - 1;
+    if (padding == Padding::kCircular) return at < 0 ? at + size : at - size;
+    return kNowhere;
+  }
+
+  // The inverse: the positions that hold `at` before the image (side -1), in it (0) and after it (1).
+  HOST_DEVICE Run copies(int at, int side) const {
+    if (side == 0) return {at, 1};
+    const int from_edge = side < 0 ? at : size - 1 - at;
+    if (padding == Padding::kReflect) return {at + 2 * side * from_edge, from_edge >= 1 && from_edge <= pad};
+    if (padding == Padding::kReplicate) return {side < 0 ? -pad : size, from_edge == 0 ? pad : 0};
+    return {at + side * size, padding == Padding::kCircular && size - from_edge <= pad};
+  }
+
+  // False for most positions that the padding has no copy of, and cheap.
+  HOST_DEVICE bool near_edge(int at) const { return at <= pad || size - 1 - at <= pad; }
+};
+
+}  // namespace hitfast
