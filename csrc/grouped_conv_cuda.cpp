@@ -24,6 +24,11 @@ void* read_image(const Tensor& image, const Shape& shape) {
   return image.dense(shape.dtype, {shape.samples, shape.height, shape.width, shape.channels}, kAlignment);
 }
 
+Input read_input(const Tensor& x, const Tensor& statistics, float slope, const Shape& shape) {
+  const auto* norm = statistics.dense<Statistics>(Dtype::kFloat32, {shape.samples, shape.channels, 4}, kAlignment);
+  return {read_image(x, shape), norm, slope};
+}
+
 void* read_packed(const Tensor& packed, const Shape& shape) {
   return packed.dense(shape.dtype, {2, shape.channels, kTaps, shape.span() * kStrip}, kAlignment);
 }
@@ -40,21 +45,23 @@ Parameter read_weight(const Tensor& weight, const Shape& shape) {
 }
 
 void run_forward(Call& call, const Tensor& x, const Tensor& weight, const Tensor& bias, int padding, const Tensor& y,
-                 const Tensor& packed) {
+                 const Tensor& packed, const Tensor& statistics, float slope) {
   const Shape shape = read_shape(x, weight.size[1], padding);
   void* fragments = read_packed(packed, shape);
   pack_weights(shape, read_weight(weight, shape), fragments, call.stream);
-  forward(shape, read_image(x, shape), fragments, read_parameter(bias, {shape.channels}), read_image(y, shape),
-          call.stream);
+  forward(shape, read_input(x, statistics, slope, shape), fragments, read_parameter(bias, {shape.channels}),
+          read_image(y, shape), call.stream);
 }
 
+// With statistics, grad_x is the gradient of what was convolved: the activated norm of x.
 void run_backward(Call& call, const Tensor& x, const Tensor& grad_y, const Tensor& packed, int group_width, int padding,
-                  const Tensor& grad_x, const Tensor& grad_weight, const Tensor& grad_bias) {
+                  const Tensor& grad_x, const Tensor& grad_weight, const Tensor& grad_bias, const Tensor& statistics,
+                  float slope) {
   const Shape shape = read_shape(x, group_width, padding);
   const void* upstream = read_image(grad_y, shape);
   if (grad_weight || grad_bias) {
     void* workspace = call.workspace(parameter_gradients_workspace(shape, call.stream.device));
-    parameter_gradients(shape, read_image(x, shape), upstream, read_weight(grad_weight, shape),
+    parameter_gradients(shape, read_input(x, statistics, slope, shape), upstream, read_weight(grad_weight, shape),
                         read_parameter(grad_bias, {shape.channels}), workspace, call.stream);
   }
   // Last, so that the next layer's backward finds it in the cache.

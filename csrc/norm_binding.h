@@ -56,31 +56,38 @@ inline void join_rows(NormParams& p) {
   for (MapView* view : views) view->row = 0;
 }
 
+// The parameters of a pass over x that has this many output samples, as far as x and the statistics decide them.
+inline NormParams begin_params(const Tensor& x, const Tensor& statistics, int64_t samples, bool channels_last) {
+  const Image image(x);
+  require(bool(statistics), "a norm needs its statistics");
+  require(std::max(samples, x.size[1]) <= INT_MAX / 16, "a norm's operand has too many samples or channels");
+  require(x.size[1] > 0 && image.height * image.width > 0, "a norm's operand is empty");
+  NormParams p{false, channels_last, x.dtype, int(samples), int(x.size[1]), int(image.height), int(image.width)};
+  p.x = map_view(x, p, 0, false);
+  p.statistics = statistics.dense<Statistics>(Dtype::kFloat32, {p.samples, p.channels, 4}, alignof(Statistics));
+  return p;
+}
+
 // The exported function, for either direction: it is backward if `grad` is given. `out` is y, or x's gradient.
 template <void (*kRun)(Call&, const NormParams&)>
 void norm(Call& call, const Tensor& x, const Tensor& gamma, const Tensor& beta, const Tensor& residual,
           const Tensor& grad, const Tensor& out, const Tensor& statistics, const Tensor& gamma_grad,
           const Tensor& beta_grad, const Tensor& residual_grad, bool channels_last, bool per_sample, float eps,
           bool eps_outside, int64_t correction, float scale_offset, float slope, int pad, bool reflect) {
-  require(out && statistics, "a norm needs its outputs");
-  const Image image(x);
-  require(std::max(out.size[0], x.size[1]) <= INT_MAX / 16, "a norm's operand has too many samples or channels");
-  require(x.size[1] > 0 && image.height * image.width > 0, "a norm's operand is empty");
-  require(pad == 0 || (pad > 0 && std::min(image.height, image.width) >= 2 * int64_t(pad) + 2), "too wide a halo");
+  require(bool(out), "a norm needs its output");
+  NormParams p = begin_params(x, statistics, out.size[0], channels_last);
+  require(pad == 0 || (pad > 0 && std::min(p.height, p.width) >= 2 * int64_t(pad) + 2), "too wide a halo");
 
-  NormParams p{bool(grad),     channels_last,     x.dtype,         int(out.size[0]),
-               int(x.size[1]), int(image.height), int(image.width)};
-  p.x = map_view(x, p, 0, false);
+  p.backward = bool(grad);
   p.second = grad ? map_view(grad, p, pad, true) : map_view(residual, p, 0, false);
   p.out = map_view(out, p, grad ? 0 : pad, true);
   p.residual_grad = map_view(residual_grad, p, 0, true);
   p.gamma = channel_view(gamma, p), p.beta = channel_view(beta, p);
   for (const Tensor* written : {&gamma_grad, &beta_grad}) written->dense(written->dtype, {p.samples, p.channels});
   p.gamma_grad = channel_view(gamma_grad, p), p.beta_grad = channel_view(beta_grad, p);
-  p.statistics = statistics.dense<Statistics>(Dtype::kFloat32, {p.samples, p.channels, 4}, alignof(Statistics));
 
   p.per_sample = per_sample, p.eps_outside = eps_outside, p.eps = eps, p.scale_offset = scale_offset, p.slope = slope;
-  const int64_t values = image.height * image.width * (per_sample ? p.channels : 1);
+  const int64_t values = int64_t(p.height) * p.width * (per_sample ? p.channels : 1);
   p.degrees_of_freedom = float(std::max<int64_t>(values - correction, 0));
   p.pad = pad, p.reflect = reflect;
   join_rows(p);

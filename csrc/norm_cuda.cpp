@@ -11,6 +11,14 @@ void run(Call& call, const NormParams& params) {
   launch_norm(params, plan, static_cast<Sums*>(workspace), call.stream);
 }
 
+// Only the statistics of an instance norm of channels-last x, for a kernel that applies them as it loads x.
+void instance_statistics(Call& call, const Tensor& x, const Tensor& statistics, float eps) {
+  NormParams p = begin_params(x, statistics, x.size[0], true);
+  p.eps = eps, p.degrees_of_freedom = float(p.height * p.width);
+  join_rows(p);
+  run(call, p);
+}
+
 // The plan for a shape, which need not fit in memory.
 Values describe_plan(Call& call, int64_t samples, int64_t channels, int64_t pixels, int element_bytes, int vector,
                      int operands, bool channels_last, bool per_sample) {
@@ -27,6 +35,7 @@ Values describe_plan(Call& call, int64_t samples, int64_t channels, int64_t pixe
 }
 
 const Export norm_export("cuda_norm", norm<run>);
+const Export statistics_export("cuda_instance_statistics", instance_statistics);
 const Export plan_export("cuda_norm_plan", describe_plan);
 
 }  // namespace

@@ -12,7 +12,6 @@ constexpr int kChunk = 8;  // channels in 16 bytes: one asynchronous copy, and o
 constexpr int kStripChunks = kStrip / kChunk;
 constexpr int kSlabChunks = kSlab / kChunk;
 constexpr int kSlabStrips = kSlab / kStrip;
-constexpr int kNowhere = -1;
 
 // One side of the image with its padding. Every padding mode is a choice of `before` and `after`.
 struct Axis {
@@ -33,23 +32,21 @@ struct Axis {
 };
 
 inline Axis padded_axis(int size, Padding padding) {
-  switch (padding) {
-    case Padding::kReflect: return {size, 1, size - 2};
-    case Padding::kReplicate: return {size, 0, size - 1};
-    case Padding::kCircular: return {size, size - 1, 0};
-    default: return {size, kNowhere, kNowhere};
-  }
+  const PaddedAxis axis{size, 1, padding};
+  return {size, axis.source(-1), axis.source(size)};
 }
 
 struct Image {
   const uint4* chunks;  // [N, H, W, C / kChunk]
   Axis y, x;
   int pixel_chunks;
+  const Statistics* statistics;  // these two as in Input
+  float slope;
 };
 
-inline Image padded_image(const void* data, const Shape& shape, Padding padding) {
-  return {static_cast<const uint4*>(data), padded_axis(shape.height, padding), padded_axis(shape.width, padding),
-          shape.channels / kChunk};
+inline Image padded_image(const Input& input, const Shape& shape, Padding padding) {
+  const Axis y = padded_axis(shape.height, padding), x = padded_axis(shape.width, padding);
+  return {static_cast<const uint4*>(input.data), y, x, shape.channels / kChunk, input.statistics, input.slope};
 }
 
 struct TileOrigin {
@@ -67,27 +64,59 @@ struct Tile {
 
   template <int kThreads>
   __device__ void start_loading(const Image& image, const TileOrigin& origin) {
-    const int chunk = threadIdx.x % kSlabChunks, image_chunk = blockIdx.y * kSlabChunks + chunk;
     const uint4* sample = image.chunks + int64_t{origin.sample} * image.y.size * image.x.size * image.pixel_chunks;
-    const auto copy = [&](int row, int column) {
+    for_own_chunks<kThreads>(image, origin, [&](uint4* chunk, bool exists, unsigned offset) {
+      copy_or_zero_async(chunk, sample + offset, exists);
+    });
+  }
+
+  // Waits for this thread's copies, and applies the image's norm and activation to them if it has any. They are the
+  // thread's own, so this adds no barrier. Zeros of the padding stay zeros.
+  template <class T, int kThreads>
+  __device__ void finish_loading(const Image& image, const TileOrigin& origin) {
+    if (!image.statistics || image_chunk() >= image.pixel_chunks) return wait_for_copies();
+    const int64_t first = (int64_t{origin.sample} * image.pixel_chunks + image_chunk()) * kChunk;
+    Coefficients c[kChunk];
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) c[j] = coefficients_of(image.statistics[first + j], 1, 0);
+    wait_for_copies();
+    for_own_chunks<kThreads>(image, origin, [&](uint4* chunk, bool exists, unsigned) {
+      if (!exists) return;
+      using Vector = Packed<T, kChunk>;
+      const Vector x = *reinterpret_cast<Vector*>(chunk);
+      float values[kChunk];
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) values[j] = activated(x[j], c[j], image.slope);
+      *reinterpret_cast<Vector*>(chunk) = Vector::of(values);
+    });
+  }
+
+ private:
+  __device__ static int image_chunk() { return blockIdx.y * kSlabChunks + threadIdx.x % kSlabChunks; }
+
+  // Calls visit(chunk in the tile, whether the image has it, its offset in the sample) for this thread's share.
+  template <int kThreads, class Visit>
+  __device__ __forceinline__ void for_own_chunks(const Image& image, const TileOrigin& origin, Visit visit) {
+    const auto place = [&](int row, int column) {
       const int y = image.y.source(origin.y + row - kHalo), x = image.x.source(origin.x + column - kHalo);
-      const bool exists = (y | x) >= 0 && image_chunk < image.pixel_chunks;
-      const unsigned offset = exists ? (y * image.x.size + x) * image.pixel_chunks + image_chunk : 0;
-      copy_or_zero_async(at(row, column, chunk), sample + offset, exists);
+      const bool exists = (y | x) >= 0 && image_chunk() < image.pixel_chunks;
+      const unsigned offset = exists ? (y * image.x.size + x) * image.pixel_chunks + image_chunk() : 0;
+      visit(at(row, column, threadIdx.x % kSlabChunks), exists, offset);
     };
     // A thread goes down one column, which it has to place only once. The halo's two columns come after.
     constexpr int kPixelsAtOnce = kThreads / kSlabChunks, kRowsAtOnce = kPixelsAtOnce / kTileWidth;
     const int pixel = threadIdx.x / kSlabChunks % kPixelsAtOnce;  // the % tells the compiler its range
 #pragma unroll
-    for (int row = 0; row < kRows; row += kRowsAtOnce) copy(row + pixel / kTileWidth, kHalo + pixel % kTileWidth);
-    for (int i = pixel; i < 2 * kHalo * kRows; i += kPixelsAtOnce) copy(i / 2, i % 2 * (kColumns - 1));
+    for (int row = 0; row < kRows; row += kRowsAtOnce) place(row + pixel / kTileWidth, kHalo + pixel % kTileWidth);
+    for (int i = pixel; i < 2 * kHalo * kRows; i += kPixelsAtOnce) place(i / 2, i % 2 * (kColumns - 1));
   }
 };
 
 // Walks this block's tiles with two buffers: `load(buffer, origin)` for the next tile is in flight during
-// `compute(buffer, origin)` for this one. The grid has no more blocks along x than there are tiles.
-template <class Load, class Compute>
-__device__ __forceinline__ void stream_tiles(const Shape& shape, Load&& load, Compute&& compute) {
+// `compute(buffer, origin)` for this one, and `finish(buffer, origin)` waits for it. The grid has no more blocks along
+// x than there are tiles.
+template <class Load, class Finish, class Compute>
+__device__ __forceinline__ void stream_tiles(const Shape& shape, Load&& load, Finish&& finish, Compute&& compute) {
   const unsigned across = shape.tiles_across(), down = shape.tiles_down(), tiles = shape.tiles();
   const auto origin_of = [&](unsigned tile) {
     const unsigned band = tile / across;
@@ -97,7 +126,7 @@ __device__ __forceinline__ void stream_tiles(const Shape& shape, Load&& load, Co
   load(0, next);
   for (unsigned tile = blockIdx.x, buffer = 0; tile < tiles; tile += gridDim.x, buffer ^= 1) {
     const TileOrigin current = next;
-    wait_for_copies();
+    finish(buffer, current);
     __syncthreads();  // this tile has arrived for everyone, and everyone has left the other buffer
     if (tile + gridDim.x < tiles) {
       next = origin_of(tile + gridDim.x);

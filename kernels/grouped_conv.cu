@@ -148,7 +148,10 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kSpan)) co
   const auto load = [&](int buffer, const TileOrigin& origin) {
     tiles[buffer].template start_loading<kThreads>(conv.input, origin);
   };
-  stream_tiles(shape, load, [&](int buffer, const TileOrigin& origin) {
+  const auto finish = [&](int buffer, const TileOrigin& origin) {
+    tiles[buffer].template finish_loading<T, kThreads>(conv.input, origin);
+  };
+  stream_tiles(shape, load, finish, [&](int buffer, const TileOrigin& origin) {
     if (!has_strip) return;
     const int rows = min(kTileHeight, shape.height - origin.y);
     const bool folds = conv.fold_y.lands_in(origin.y, kTileHeight) || conv.fold_x.lands_in(origin.x, kTileWidth);
@@ -198,7 +201,7 @@ void pack_weights(const Shape& shape, const Parameter& weight, void* packed, Str
   });
 }
 
-void forward(const Shape& shape, const void* x, const void* packed, const Parameter& bias, void* y, Stream stream) {
+void forward(const Shape& shape, const Input& x, const void* packed, const Parameter& bias, void* y, Stream stream) {
   const Axis no_fold = padded_axis(0, Padding::kZeros);
   convolve({shape, padded_image(x, shape, shape.padding), no_fold, no_fold, static_cast<const uint4*>(packed), bias, y},
            stream);
@@ -207,7 +210,7 @@ void forward(const Shape& shape, const void* x, const void* packed, const Parame
 void input_gradient(const Shape& shape, const void* grad_y, const void* packed, void* grad_x, Stream stream) {
   // The adjoint of a circular convolution is circular, and so needs no fold.
   const bool circular = shape.padding == Padding::kCircular;
-  const Image input = padded_image(grad_y, shape, circular ? Padding::kCircular : Padding::kZeros);
+  const Image input = padded_image({grad_y}, shape, circular ? Padding::kCircular : Padding::kZeros);
   const Padding fold = circular ? Padding::kZeros : shape.padding;
   const uint4* fragments = static_cast<const uint4*>(packed) + fragments_per_direction(shape);
   convolve({shape, input, padded_axis(shape.height, fold), padded_axis(shape.width, fold), fragments, {}, grad_x},

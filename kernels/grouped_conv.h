@@ -7,7 +7,8 @@
 
 #include <algorithm>
 
-#include "common.h"
+#include "norm.h"
+#include "padding.h"
 
 namespace hitfast::conv {
 
@@ -15,8 +16,6 @@ constexpr int kTaps = 9;
 constexpr int kTileHeight = 8, kTileWidth = 16;
 constexpr int kSlab = 64;   // 128 bytes of a pixel, a whole cache line
 constexpr int kStrip = 16;  // the depth of one mma
-
-enum class Padding { kZeros, kReflect, kReplicate, kCircular };
 
 struct Shape {
   int samples, height, width, channels;
@@ -44,6 +43,13 @@ struct Parameter {
   }
 };
 
+// An input, to be read as activation(instance_norm(data)) if it comes with that norm's statistics.
+struct Input {
+  const void* data;
+  const Statistics* statistics;  // [N, C], or null
+  float slope;                   // of the activation below zero
+};
+
 // Blocks for each slab: as many as the device holds at once, or fewer if that gives none of them more tiles.
 inline int blocks_per_slab(const Shape& shape, int resident_blocks) {
   const int tiles_each = ceil_div(shape.tiles(), std::max(1, resident_blocks / shape.slabs()));
@@ -52,11 +58,11 @@ inline int blocks_per_slab(const Shape& shape, int resident_blocks) {
 
 // `packed` is [2, strips, kTaps, span, 32, 8]: the weights as mma operands, for forward and for input_gradient.
 void pack_weights(const Shape& shape, const Parameter& weight, void* packed, Stream stream);
-void forward(const Shape& shape, const void* x, const void* packed, const Parameter& bias, void* y, Stream stream);
+void forward(const Shape& shape, const Input& x, const void* packed, const Parameter& bias, void* y, Stream stream);
 void input_gradient(const Shape& shape, const void* grad_y, const void* packed, void* grad_x, Stream stream);
 
 size_t parameter_gradients_workspace(const Shape& shape, int device);  // bytes
-void parameter_gradients(const Shape& shape, const void* x, const void* grad_y, const Parameter& grad_weight,
+void parameter_gradients(const Shape& shape, const Input& x, const void* grad_y, const Parameter& grad_weight,
                          const Parameter& grad_bias, void* workspace, Stream stream);
 
 }  // namespace hitfast::conv

@@ -84,7 +84,10 @@ __global__ void __launch_bounds__(threads(kSpan), blocks_per_multiprocessor(kSpa
     stages[buffer].x.template start_loading<threads(kSpan)>(x, origin);
     stages[buffer].grad_y.template start_loading<threads(kSpan)>(grad_y, origin);
   };
-  stream_tiles(shape, load, [&](int buffer, const TileOrigin&) {
+  const auto finish = [&](int buffer, const TileOrigin& origin) {
+    stages[buffer].x.template finish_loading<T, threads(kSpan)>(x, origin);
+  };
+  stream_tiles(shape, load, finish, [&](int buffer, const TileOrigin&) {
     if (has_strip) sums.add(stages[buffer], output_strip * kStripChunks, input_strip * kStripChunks);
   });
   float* partial = partials + int64_t(blockIdx.x) * partial_size(shape);
@@ -117,14 +120,14 @@ size_t parameter_gradients_workspace(const Shape& shape, int device) {
   return sizeof(float) * partial_count(shape, device) * partial_size(shape);
 }
 
-void parameter_gradients(const Shape& shape, const void* x, const void* grad_y, const Parameter& grad_weight,
+void parameter_gradients(const Shape& shape, const Input& x, const void* grad_y, const Parameter& grad_weight,
                          const Parameter& grad_bias, void* workspace, Stream stream) {
   const int blocks = partial_count(shape, stream.device);
   const LaunchShape grid{dim3(blocks, shape.slabs()), dim3(threads(shape.span())), kSharedBytes};
   float* partials = static_cast<float*>(workspace);
   with_variant(shape, [&](auto zero, auto span) {
     launch(partial_gradients_kernel<decltype(zero), decltype(span)::value>, grid, stream, shape,
-           padded_image(x, shape, shape.padding), padded_image(grad_y, shape, Padding::kZeros), partials);
+           padded_image(x, shape, shape.padding), padded_image({grad_y}, shape, Padding::kZeros), partials);
   });
   sum_partials(partials, blocks, partial_size(shape), StoreParameters{shape, grad_weight, grad_bias}, stream);
 }

@@ -48,7 +48,7 @@ struct NormParams {
 
   MapView x;
   MapView second;                                  // forward: the residual, if any. backward: the gradient of y
-  MapView out;                                     // forward: y. backward: the gradient of x
+  MapView out;                                     // forward: y, if wanted. backward: the gradient of x
   MapView residual_grad;                           // backward, if wanted: the gradient of y with its halo folded in
   ChannelView gamma, beta, gamma_grad, beta_grad;  // each optional
   Statistics* statistics;                          // [samples, channels]
@@ -139,6 +139,11 @@ HOST_DEVICE void complete_for_backward(Coefficients& c, Sums weighted, Statistic
 // `value`, scaled as the activation scales it at this input.
 HOST_DEVICE float gated(float value, float preactivation, float slope) {
   return preactivation > 0 ? value : value * slope;
+}
+
+HOST_DEVICE float activated(float x, const Coefficients& c, float slope) {
+  const float preactivation = (x - c.mean) * c.scale + c.shift;
+  return gated(preactivation, preactivation, slope);
 }
 
 }  // namespace hitfast

@@ -32,6 +32,7 @@ class Accuracy(NamedTuple):
 
 class _Checking(threading.local):
     side = ""  # "kernel" or "reference" while this thread runs a check: that path is then taken unasked
+    running = False  # also in a check that forces no side
 
 
 checking = _Checking()
@@ -47,7 +48,7 @@ def measure(samples: Samples, device: torch.device, side: str) -> Accuracy:
 
 
 def _measure(samples: Samples, device: torch.device, side: str) -> Accuracy:
-    worst, ok = 0.0, True
+    checking.running, worst, ok = True, 0.0, True
     # The caller may be the device's autograd thread, which cannot serve our backward while it waits for us.
     with torch.autograd.set_multithreading_enabled(False):
         for call, inputs, tolerance in samples(torch.Generator().manual_seed(0)):

@@ -60,7 +60,8 @@ def assert_second_derivatives(call: Callable[..., Tensor], inputs: Sequence[Tens
         gradients = torch.autograd.grad(call(*inputs).square().sum(), inputs[0], create_graph=True)
         return gradients[0].square().mean()
 
-    with ops.strict(False), ops.record_paths() as taken:
+    # Deterministic, so that no timing sends the forward pass to cuDNN.
+    with ops.strict(False), torch.backends.cudnn.flags(True, deterministic=True), ops.record_paths() as taken:
         assert_matches_float64(penalty, inputs, slack)
     assert {"cuda", "triton"} & {step.path for step in taken}
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hitfast import ops
 from hitfast.ops.arguments import PADDING_MODES
-from hitfast.ops.grouped_conv import GROUP_WIDTHS
+from hitfast.ops.grouped_conv_kernel import GROUP_WIDTHS
 from tests.conftest import ON_GPU
 from tests.ops import operator_contract as contract
 from tests.ops.operator_contract import assert_matches_float64, results, seeded
@@ -115,7 +115,9 @@ def test_second_derivatives(kernel_device):
 def test_torch_features(kernel_device, operands):
     inputs = draw((2, 16, 5, 6), 4, kernel_device)[:operands]
     contract.assert_same_under_torch_features(lambda *inputs: REFLECTED(*inputs), inputs)
-    torch.library.opcheck(torch.ops.hitfast.grouped_conv2d, (*[*contract.leaves(inputs), None][:3], "reflect"))
+    torch.library.opcheck(
+        torch.ops.hitfast.grouped_conv2d, (*[*contract.leaves(inputs), None][:3], "reflect", None, 1.0)
+    )
 
 
 @pytest.mark.gpu
