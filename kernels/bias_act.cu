@@ -78,18 +78,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
   struct Started {
     Vector x;
-    int source;  // the pixel's index in the unpadded batch, or kNowhere
+    int source;     // the pixel's index in the unpadded batch, or kNowhere
+    bool original;  // and not a copy in the padding
   };
   const auto start = [&](unsigned index) {
-    const Pixel to = sweep.locate(index), from{to.n, p.y.source(to.y - p.y.pad), p.x.source(to.x - p.x.pad)};
-    Started started{{}, kNowhere};
-    if ((from.y | from.x) >= 0) {
-      started = {access<Vector>(p.plain, from, column), (from.n * p.y.size + from.y) * p.x.size + from.x};
-    }
-    return started;
+    const Pixel to = sweep.locate(index);
+    const int y = p.y.source(to.y - p.y.pad), x = p.x.source(to.x - p.x.pad);
+    // A zero of the padding loads too: behind a branch, each load would be waited for before the next is issued.
+    return Started{access<Vector>(p.plain, {to.n, max(y, 0), max(x, 0)}, column),
+                   (y | x) < 0 ? kNowhere : (to.n * p.y.size + y) * p.x.size + x,
+                   y + p.y.pad == to.y && x + p.x.pad == to.x};
   };
   sweep.run(start, [&](unsigned index, const Started& started) {
-    const Pixel to = sweep.locate(index);
     float values[kVector] = {};
     if (started.source != kNowhere) {
       unsigned positive = 0;
@@ -101,12 +101,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       if (p.signs) {
         uint8_t& signs = p.signs[int64_t(started.source) * p.columns() + column];
         if (signs_given) positive = signs;
-        else if (p.y.inside(to.y - p.y.pad) && p.x.inside(to.x - p.x.pad)) signs = positive;
+        else if (started.original) signs = positive;
 #pragma unroll
         for (int j = 0; j < kVector; ++j) values[j] *= positive >> j & 1 ? 1.f : p.slope;
       }
     }
-    access<Vector>(p.padded, to, column) = Vector::of(values);
+    access<Vector>(p.padded, sweep.locate(index), column) = Vector::of(values);
   });
 }
 

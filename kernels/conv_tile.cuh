@@ -33,7 +33,7 @@ struct Axis {
 
 inline Axis padded_axis(int size, Padding padding) {
   const PaddedAxis axis{size, 1, padding};
-  return {size, axis.source(-1), axis.source(size)};
+  return {size, axis.before, axis.after};
 }
 
 struct Image {

@@ -13,20 +13,23 @@ constexpr int kNowhere = -1;
 struct PaddedAxis {
   int size, pad;
   Padding padding;
+  int before = kNowhere, after = kNowhere, step = 0;  // the sources of -1 and of size, and how a source moves on
+
+  PaddedAxis() = default;
+  PaddedAxis(int size, int pad, Padding padding) : size(size), pad(pad), padding(padding) {
+    if (padding == Padding::kReflect) before = 1, after = size - 2, step = -1;
+    if (padding == Padding::kReplicate) before = 0, after = size - 1;
+    if (padding == Padding::kCircular) before = size - 1, after = 0, step = 1;
+  }
 
   struct Run {
     int first, count;
   };
 
-  HOST_DEVICE bool inside(int at) const { return unsigned(at) < unsigned(size); }
-
   // The position inside that `at` is a copy of, or kNowhere for a zero.
   HOST_DEVICE int source(int at) const {
-    if (inside(at)) return at;
-    if (padding == Padding::kReflect) return at < 0 ? -at : 2 * (size - 1) - at;
-    if (padding == Padding::kReplicate) return at < 0 ? 0 : size - 1;
-    if (padding == Padding::kCircular) return at < 0 ? at + size : at - size;
-    return kNowhere;
+    const int found = at < 0 ? before + step * (at + 1) : at;
+    return at >= size ? after + step * (at - size) : found;
   }
 
   // The inverse: the positions that hold `at` before the image (side -1), in it (0) and after it (1).
