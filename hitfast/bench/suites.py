@@ -182,4 +182,5 @@ def _photograph(seed: int, side: int) -> Image.Image:
 
 
 def _read_plainly(files: list[Path]) -> torch.Tensor:
-    return torch.from_numpy(np.stack([ImageOps.fit(Image.open(file).convert("RGB"), (128, 128)) for file in files]))
+    squares = (ImageOps.fit(Image.open(file).convert("RGB"), (128, 128)) for file in files)
+    return torch.from_numpy(np.stack([np.asarray(square) for square in squares]))

@@ -41,7 +41,8 @@ def bench(
     chosen = choose_device(device)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-    makers = {**SUITES, "step": partial(step_suite, backbone=backbone)}
+    makers = dict(SUITES)
+    makers["step"] = partial(step_suite, backbone=backbone)
     comparisons = [comparison for name in suites or SUITES for comparison in makers[name](chosen)]
     if not (wanted := [comparison for comparison in comparisons if case in comparison.case]):
         raise InputError(f"no case holds {case!r}; choose from {listed([c.case for c in comparisons])}")

@@ -34,7 +34,9 @@ class MultiScaleDiscriminator(nn.Module):
         verdicts = []
         for scale, (trunk, head) in enumerate(zip(self.trunks, self.heads, strict=True)):
             if scale:
-                x = F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
+                # A padded pool's channels-last gradient is wrong on CUDA in torch 2.11 (pytorch/pytorch#188344).
+                x = F.avg_pool2d(x.contiguous(), 3, 2, 1, count_include_pad=False)
+                x = x.contiguous(memory_format=torch.channels_last)
             features = activated_chain(trunk.children(), x)
             scores = head(features.permute(0, 2, 3, 1).to(paths.dtype))
             verdicts.append(Verdict(scores[..., 0], scores[..., 1:].mean((1, 2))))

@@ -6,8 +6,9 @@ from torch import Tensor
 from hitfast.ops.arguments import activation_slope, check_padding
 from hitfast.ops.bias_act import apply_epilogue, convolve_then, pad_image
 from hitfast.ops.bias_act_reference import Epilogue
+from hitfast.ops.dispatch import Op
 from hitfast.ops.launch import on_gpu
-from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
+from hitfast.ops.same_conv import check_same_conv, conv_samples, in_layout_of, same_conv2d
 
 THIN_HALO = 4
 """The side of a block, and so the padding of an input that comes padded."""
@@ -79,3 +80,6 @@ def _block_weight(weight: Tensor) -> Tensor:
     windows = windows.unflatten(5, (3, THIN_HALO)).unflatten(4, (3, THIN_HALO))
     taps = windows.permute(2, 3, 0, 4, 6, 5, 7, 1).reshape(THIN_HALO**2 * outputs, 3, 3, THIN_HALO**2 * inputs)
     return taps.permute(0, 3, 1, 2)
+
+
+Op("thin_conv2d", {}, conv_samples(thin_conv2d, (8, 3, 7, 7), (3, 8, 7, 7)))

@@ -10,8 +10,8 @@ from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.bias_act import convolve_then, pad_image
 from hitfast.ops.bias_act_reference import Epilogue, packed_bias
 from hitfast.ops.blocks import space_to_depth
-from hitfast.ops.dispatch import unsupported_context
-from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
+from hitfast.ops.dispatch import Op, unsupported_context
+from hitfast.ops.same_conv import check_same_conv, conv_samples, in_layout_of, same_conv2d
 
 
 def upsample_conv2d(
@@ -42,7 +42,8 @@ def upsample_conv2d_reference(x: Tensor, weight: Tensor, bias: Tensor | None, pa
 def _pair_sums(weight: Tensor) -> Tensor:
     """[O, C, k + 1, k + 1]: on a doubled image, neighbouring taps that fall on one pixel add up."""
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
-    return F.avg_pool2d(wide, 2, stride=1, padding=1, divisor_override=1)
+    # Not the pool's own padding, whose channels-last gradient is wrong on CUDA in torch 2.11 (pytorch/pytorch#188344).
+    return F.avg_pool2d(F.pad(wide, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
 
 
 def _small_map_mode(padding_mode: str) -> str:
@@ -128,3 +129,6 @@ def _mend_reflected_ring(y: Tensor, rows: Tensor, columns: Tensor, weight: Tenso
         ends = torch.arange(2, device=y.device) * (y.shape[axis] - 1)
         y.index_add_(axis, ends, change.permute(order).flatten(1, 3).to(y.dtype))
     return y
+
+
+Op("upsample_conv2d", {}, conv_samples(upsample_conv2d, (8, 8, 5, 5), (8, 8, 3, 3)))

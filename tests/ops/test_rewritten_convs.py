@@ -28,7 +28,8 @@ def inputs(size, k, channels=(4, 6), groups=1, layout=torch.contiguous_format, d
     torch.manual_seed(0)
     shapes = (2, channels[0], *size), (channels[1], channels[0] // groups, k, k), (channels[1],)
     x, weight, bias = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
-    return [tensor.requires_grad_() for tensor in (x.contiguous(memory_format=layout), weight, bias)]
+    x, weight = (tensor.contiguous(memory_format=layout) for tensor in (x, weight))
+    return [tensor.requires_grad_() for tensor in (x, weight, bias)]
 
 
 def assert_same_function(actual, expected, arguments):

@@ -11,6 +11,7 @@ from hitfast import HITTrainer, InputError, ops
 from hitfast.errors import TrainingDiverged
 from hitfast.training import trainer as engine
 from tests import tiny
+from tests.training.recorded_graph import RecordedGraph
 
 RECIPES = pytest.mark.parametrize("recipe", [tiny.FAST, tiny.PAPER], ids=["fast", "paper"])
 
@@ -156,6 +157,15 @@ def test_resuming_drops_log_lines_that_the_checkpoint_does_not_cover(tmp_path):
         log.write('{"step": 7}\n{"step": 8, "sec')
     tiny.trainer(tmp_path, resume=True).fit(steps=2, progress=False)
     assert [line["step"] for line in logged(tmp_path)] == [1, 2]
+
+
+def test_no_padded_pool_is_channels_last(tmp_path):
+    """Its gradient would be silently wrong on CUDA in torch 2.11 (pytorch/pytorch#188344)."""
+    trainer = tiny.trainer(tmp_path, tiny.PAPER)
+    with RecordedGraph() as step:
+        trainer.step()
+    pools = [args for func, args, *_ in step.calls if func is torch.ops.aten.avg_pool2d_backward.default]
+    assert {x.is_contiguous() for _, x, _, _, padding, *_ in pools if any(padding)} == {True}
 
 
 @RECIPES
