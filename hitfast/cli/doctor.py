@@ -32,8 +32,9 @@ def doctor(device: Device = None) -> None:
     diagnoses = ops.diagnose(chosen)
     table = Table("op", "path", "error", "check", "why not a kernel", box=None, pad_edge=False)
     for op, path, reason, error, ok in diagnoses:
-        table.add_row(op, path, f"{error:.1e}", "ok" if ok else "FAILED", reason)
-    Console(markup=False, highlight=False).print("", table)
+        why = reason or ("it is made of PyTorch's own ops" if path == "reference" else "")
+        table.add_row(op, path, f"{error:.1e}", "ok" if ok else "FAILED", why)
+    Console(markup=False, highlight=False, width=120).print("", table)
     if failed := [diagnosis.op for diagnosis in diagnoses if not diagnosis.ok]:
         report_error(f"these ops disagree with their references: {listed(failed)}")
         raise Exit(1)

@@ -3,7 +3,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from hitfast import InputError
 from hitfast.data.files import image_files
@@ -70,8 +70,8 @@ def test_unusual_real_files():
     images = {path: decode(path).image for path in image_files(folder)}
     assert len(images) == 50
     assert {image.mode for image in images.values()} == {"RGB"}
-    turned = [image for path, image in images.items() if path.parent.name == "exif-orientation"]
-    assert max(distance(image, turned[0]) for image in turned) < 12
+    turned = [path for path in images if path.parent.name == "exif-orientation"]
+    assert [distance(images[path], ImageOps.exif_transpose(Image.open(path))) for path in turned] == [0] * 8
     deep = [np.mean(image) for path, image in images.items() if path.name.endswith("0g16.png")]
     assert 60 < min(deep) <= max(deep) < 220
 
