@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hitfast.ops.dispatch import unsupported_context
 from hitfast.ops.paths import settings
 
 _EAGER_CALLS = 2
@@ -62,12 +63,9 @@ def _replayable(module: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
     """False if anything wants to see or alter the call's Python, which a replay skips."""
     if torch.is_grad_enabled() or not _on_one_gpu(module, inputs):
         return False
-    tracing = (
-        torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    )
     return not (
-        tracing
-        or torch.autograd.forward_ad._current_level >= 0
+        unsupported_context(inputs[0])
+        or torch._C._len_torch_dispatch_stack()
         or torch.cuda.is_current_stream_capturing()
         or torch.is_autocast_enabled("cuda")
         or settings.reference_only
