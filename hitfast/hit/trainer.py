@@ -18,10 +18,10 @@ from hitfast.hit.backbone import Backbone, load_backbone
 from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
-from hitfast.hit.objective import Critics, Objective
+from hitfast.hit.objective import Critics
+from hitfast.hit.step import Step
 from hitfast.training.config import read_settings
 from hitfast.training.devices import placed
-from hitfast.training.optimizer import Adam, Average
 from hitfast.training.sheets import contact_sheet
 from hitfast.training.trainer import Trainer
 
@@ -118,47 +118,18 @@ class HITTrainer(Trainer[HITConfig, HIT]):
                 self._trained.gaussians.fit(hierarchy.nested, config.gaussian_fit_steps, config.alpha, config.margin)
             self._trained.gaussians.requires_grad_(False)
 
-        habits = (float(config.beta1), float(config.beta2)), config.weight_decay
-        self._generator_adam = Adam(self._trained, {"": config.lr}, *habits)
-        self._critic_adam = Adam(self._critics, {"": config.lr, "features.": config.feature_lr}, *habits)
-        self.state.update(
-            {
-                "model": self._trained,
-                "critics": self._critics,
-                "generator_adam": self._generator_adam,
-                "critic_adam": self._critic_adam,
-            }
-        )
-        self._result, self._average = self._trained, None
-        if config.ema_rate < 1:
-            self._result = copy.deepcopy(self._trained)
-            self._average = self.state["average"] = Average(self._result, config.ema_rate)
         if backbone:
             backbone = placed(backbone, device).to(self.dtype)
-        self._objective = Objective(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler)
+        self._step = Step(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler, self.dtype)
+        self.state.update(self._step.state)
+        self._result = self._step.result
 
     def _kind_of_step(self, step: int) -> bool:
         """Whether the step has the R1 penalty."""
         return self.config.r1_gamma > 0 and step % self.config.r1_every == 0
 
     def _update(self, kind: Hashable) -> dict[str, Tensor]:
-        config, objective, n = self.config, self._objective, self.config.sources
-        images, leaves = self._sampler.draw(config.batch_size, self.rng)
-        images = images.to(self.dtype)
-        made = objective.generate(images[:n], *objective.draw_styles(n, config.styles_per_source))
-        seen = objective.observe(made.translations, made.targets)
-        fake = objective.fakes_for_critics(made, seen)
-
-        self._critics.requires_grad_(True)
-        critic_terms = objective.critic_terms(objective.observe(images, leaves), fake, with_r1=bool(kind))
-        self._critic_adam.minimise(critic_terms)
-        self._critics.requires_grad_(False)
-        generator_terms = objective.generator_terms(made, seen, leaves[:n])
-        self._generator_adam.minimise(generator_terms)
-        if self._average:
-            self._average.follow(self._trained.parameters())
-        named = {"generator": generator_terms, "discriminator": critic_terms}
-        return {f"{network}/{name}": loss for network, terms in named.items() for name, loss in terms.items()}
+        return self._step(*self._sampler.draw(self.config.batch_size, self.rng), with_r1=bool(kind))
 
     def model(self) -> HIT:
         return copy.deepcopy(self._result).requires_grad_(True).eval()

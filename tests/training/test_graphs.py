@@ -73,7 +73,7 @@ def test_a_gpu_computes_the_gradients_that_the_cpu_does(tmp_path, recipe):
         trainer = tiny.trainer(
             tmp_path / device, recipe | alike, device=device, size=64, style_dim=8, precision="fp32", compile=False
         )
-        objective, leaves = trainer._objective, torch.tensor(trainer.tree.leaves[:2], device=device)
+        objective, leaves = trainer._step.objective, torch.tensor(trainer.tree.leaves[:2], device=device)
         made = objective.generate(images.to(device), leaves.flip(0), styles.to(device))
         seen = objective.observe(made.translations, made.targets)
         terms = objective.generator_terms(made, seen, leaves)

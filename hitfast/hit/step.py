@@ -1,0 +1,67 @@
+"""One HIT update: first the discriminators, then the generator."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from hitfast.hit.backbone import Backbone
+from hitfast.hit.hierarchy import Hierarchy
+from hitfast.hit.model import HIT
+from hitfast.hit.objective import Critics, Objective
+from hitfast.training.compiling import Compiler
+from hitfast.training.optimizer import Adam, Average
+
+
+class Step:
+    """
+    Attributes:
+        state: all that a step changes, by its name in a checkpoint.
+        result: the model to translate with: the running average, if there is one.
+    """
+
+    def __init__(
+        self,
+        model: HIT,
+        critics: Critics,
+        hierarchy: Hierarchy,
+        backbone: Backbone | None,
+        rng: torch.Generator,
+        compiler: Compiler,
+        dtype: torch.dtype,
+    ) -> None:
+        config = model.config
+        self._model, self._critics, self._dtype = model, critics, dtype
+        habits = (float(config.beta1), float(config.beta2)), config.weight_decay
+        self._generator_adam = Adam(model, {"": config.lr}, *habits)
+        self._critic_adam = Adam(critics, {"": config.lr, "features.": config.feature_lr}, *habits)
+        self.state: dict[str, nn.Module] = {
+            "model": model,
+            "critics": critics,
+            "generator_adam": self._generator_adam,
+            "critic_adam": self._critic_adam,
+        }
+        self.result, self._average = model, None
+        if config.ema_rate < 1:
+            self.result = copy.deepcopy(model)
+            self._average = self.state["average"] = Average(self.result, config.ema_rate)
+        self.objective = Objective(model, critics, hierarchy, backbone, rng, compiler)
+
+    def __call__(self, images: Tensor, leaves: Tensor, with_r1: bool) -> dict[str, Tensor]:
+        """Train on one batch of real images, and return the losses."""
+        config, objective = self._model.config, self.objective
+        images, n = images.to(self._dtype), config.sources
+        made = objective.generate(images[:n], *objective.draw_styles(n, config.styles_per_source))
+        seen = objective.observe(made.translations, made.targets)
+        fake = objective.fakes_for_critics(made, seen)
+
+        self._critics.requires_grad_(True)
+        critic_terms = objective.critic_terms(objective.observe(images, leaves), fake, with_r1)
+        self._critic_adam.minimise(critic_terms)
+        self._critics.requires_grad_(False)
+        generator_terms = objective.generator_terms(made, seen, leaves[:n])
+        self._generator_adam.minimise(generator_terms)
+        if self._average:
+            self._average.follow(self._model.parameters())
+        named = {"generator": generator_terms, "discriminator": critic_terms}
+        return {f"{network}/{name}": loss for network, terms in named.items() for name, loss in terms.items()}
