@@ -1,0 +1,1 @@
+"""Scoring translations against real photographs, for any model."""
