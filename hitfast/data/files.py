@@ -1,68 +1,81 @@
-"""Finding image files, and reading their categories from the folders that hold them."""
+"""Finding image files."""
 
-import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from hitfast.data.tree import Category, as_category
-from hitfast.errors import InputError, listed, printable
+from hitfast.errors import InputError
 
 # HEIC is listed although Pillow needs a plug-in for it: a photograph that cannot be read is named, not passed over.
-IMAGE_NAME = re.compile(r".*\.(jpe?g|jpe|jfif|mpo|png|webp|avif|hei[cf]|bmp|gif|tiff?|p[pg]m|jp2)", re.I | re.S)
+IMAGE_SUFFIX = r"\.(?:jpe?g|jpe|jfif|mpo|png|webp|avif|hei[cf]|bmp|gif|tiff?|p[pg]m|jp2)"
+IMAGE_NAME = re.compile(f".*{IMAGE_SUFFIX}", re.I | re.S)
 RUN_MARKER = ".hitfast-run"  # a run folder may lie among the photographs, and its sample sheets are not a category
-_HELD_OUT = ("val", "valid", "validation", "test")
-_SPLITS = {"train", *_HELD_OUT}
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
-_log = logging.getLogger(__name__)
-
-Labelled = list[tuple[Path, Category]]
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_MOST_VISITS = 100  # n folders that link to each other have n! paths
 
 
-@dataclass(frozen=True)
-class Listing:
-    train: Labelled
-    held_out: Labelled
+@dataclass
+class Findings:
+    """What a reading of the data left out, or took in a way that its owner may not expect."""
+
+    problems: list[str] = field(default_factory=list)
+    other_files: list[str] = field(default_factory=list)
+    """Those without an image extension."""
 
 
-def image_files(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every image under a folder, in name order. Links are followed, except those that lead back up."""
-    real = folder.resolve()
-    if any(parent.is_relative_to(real) for parent in _above):
-        return
-    with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: entry.name)
+def image_folders(root: Path, findings: Findings) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Each folder that has images: its names below `root`, and their paths, in name order.
+
+    Links are followed, except those that lead back up.
+    """
+    visits: Counter[Path] = Counter()
+    waiting: list[tuple[Path, tuple[str, ...], tuple[Path, ...]]] = [(root, (), ())]
+    while waiting:
+        folder, names, above = waiting.pop()
+        real = folder.resolve()
+        if folder.is_symlink() and any(parent.is_relative_to(real) for parent in above):
+            findings.problems.append(f"Not followed: {folder} is a link to a folder above itself")
+            continue
+        visits[real] += 1
+        if visits[real] > _MOST_VISITS:
+            raise InputError(f"links lead to {real} in more than {_MOST_VISITS} ways; remove links such as {folder}")
+        try:
+            with os.scandir(folder) as scan:
+                entries = sorted(scan, key=lambda entry: entry.name)
+        except OSError as error:
+            findings.problems.append(f"Skipped: cannot read {folder}: {error.strerror}")
+            continue
+        if names and any(entry.name == RUN_MARKER for entry in entries):
+            continue
+        images, inner = _sort_out(entries, findings)
+        if images:
+            yield names, images
+        elif names and not inner:
+            findings.problems.append(f"Not a category: {folder} holds no images")
+        waiting += [(folder / name, (*names, name), (*above, real)) for name in reversed(inner)]
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Every image under a folder."""
+    return [Path(path) for _, paths in image_folders(folder, Findings()) for path in paths]
+
+
+def _sort_out(entries: list[os.DirEntry[str]], findings: Findings) -> tuple[list[str], list[str]]:
+    """The paths of the images, and the names of the subfolders."""
+    images, folders = [], []
     for entry in entries:
-        path = folder / entry.name
         if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
             continue
-        if path.is_dir():
-            if not (path / RUN_MARKER).exists():
-                yield from image_files(path, _above | {real})
+        broken = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110 (Path.exists may raise)
+        if not broken and entry.is_dir():
+            folders.append(entry.name)
         elif IMAGE_NAME.fullmatch(entry.name):
-            yield path
-
-
-def list_folder(root: Path) -> Listing:
-    """Label each image by its folders. A `train` folder, alone or beside `val` or `test`, marks a split."""
-    if not root.is_dir():
-        problem = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {problem}; give a folder with one subfolder for each category")
-    files = [(path, as_category(path.parent.relative_to(root).parts)) for path in image_files(root)]
-    if not files:
-        raise InputError(f"{root} holds no images; they belong in one subfolder for each category")
-    top = {category[0].lower() for _, category in files if category}
-    # Beside `car` and `bus`, `train` is a vehicle.
-    is_split = "train" in top and (top <= _SPLITS or not top.isdisjoint(_HELD_OUT))
-    if not is_split:
-        return Listing(files, [])
-
-    if others := sorted({category[0] for _, category in files if category and category[0].lower() not in _SPLITS}):
-        _log.warning("Not used, because they lie beside the train folder: %s", printable(listed(others)))
-
-    def under(*names: str) -> Labelled:
-        return [(path, category[1:]) for path, category in files if category and category[0].lower() in names]
-
-    return Listing(under("train"), under(*_HELD_OUT))
+            images.append(entry.path)
+        elif broken:
+            findings.problems.append(f"Skipped: {entry.path} is a broken link")
+        else:
+            findings.other_files.append(entry.path)
+    return images, folders

@@ -1,6 +1,11 @@
 """The one decoding rule: any image, as people have it, becomes upright 8-bit RGB."""
 
 import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +18,7 @@ from hitfast.errors import InputError
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 ValueRange = tuple[float, float]
 
+MAX_PIXELS = 250_000_000
 _BACKGROUND = "white"
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -24,6 +30,8 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _RANGE_SLACK = 0.05  # resampling overshoots a little
+_LARGE_PIXELS = 32_000_000
+_one_large_image = threading.Lock()  # so that memory does not grow with the number of threads
 
 
 class Decoded(NamedTuple):
@@ -32,8 +40,31 @@ class Decoded(NamedTuple):
     """Width and height of the upright original; `image` may be smaller."""
 
 
+class _PixelLimit:
+    """Pillow has one limit for the process, below a phone's largest photographs. It is ours only while we decode."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        warnings.filterwarnings("ignore", f".* limit of {MAX_PIXELS} pixels", Image.DecompressionBombWarning)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                Image.MAX_IMAGE_PIXELS = self._usual
+
+
+_pixel_limit = _PixelLimit()
+
+
 def decode(source: ImageLike, *, at_least: int | None = None, value_range: ValueRange | None = None) -> Decoded:
-    """With `at_least`, a large JPEG is decoded at a fraction of its size that keeps so long a short side."""
+    """With `at_least`, a JPEG or a very large file comes at a fraction of its size that keeps so long a short side."""
     if isinstance(source, np.ndarray | Tensor):
         source = _from_array(source, value_range)
     if isinstance(source, Image.Image):
@@ -41,19 +72,34 @@ def decode(source: ImageLike, *, at_least: int | None = None, value_range: Value
         return Decoded(image, image.size)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"an image must be a path, a PIL image, an array or a tensor, not {type(source).__name__}")
-    try:
-        with Image.open(source) as file:
-            stored = file.size
-            if at_least and file.format in ("JPEG", "MPO"):
-                file.draft(None, (2 * at_least, 2 * at_least))  # twice over: the last halving is then antialiased
-                sideways = _orientation(file) in (5, 6, 7, 8)
-                return Decoded(_upright_rgb(file), (stored[1], stored[0]) if sideways else stored)
+    with opened(source) as file:
+        stored = file.size
+        drafted = at_least and file.draft(None, (2 * at_least, 2 * at_least))  # twice over, to antialias the rest
+        large = file.width * file.height > _LARGE_PIXELS
+        with _one_large_image if large else nullcontext():
             image = _upright_rgb(file)
-            return Decoded(image, image.size)
+            full_size = image.size if not drafted else stored[::-1] if orientation(file) > 4 else stored
+            if large and at_least:
+                image = image.reduce(max(1, min(image.size) // (4 * at_least)))
+        return Decoded(image, full_size)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    """The file with only its header read. Whatever goes wrong with it, here or in the block, is an `InputError`."""
+    too_large = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    try:
+        with _pixel_limit, Image.open(os.fspath(path)) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"{file.width}x{file.height} is {too_large}")
+            yield file
     except UnidentifiedImageError as error:
-        raise InputError(f"cannot read {source}: it is not an image in a format that Pillow knows") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}") from error
+        cause = "it is not an image in a format that Pillow knows" if Path(path).stat().st_size else "it is empty"
+        raise InputError(f"cannot read {path}: {cause}") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"cannot read {path}: it is {too_large}") from error
+    except Exception as error:  # on damaged files, Pillow's plug-ins raise nearly every kind
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def square(source: ImageLike, size: int, value_range: ValueRange | None = None) -> Tensor:
@@ -82,7 +128,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         raise InputError("the image has no pixels")
     image.load()  # which turns a TIFF, and drops its orientation
     # Not ImageOps.exif_transpose: it writes the other tags back, and fails on the malformed ones that cameras leave.
-    if (turn := _TURNS.get(_orientation(image))) is not None:
+    if (turn := _TURNS.get(orientation(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = _narrowed_grey(image)
@@ -91,8 +137,10 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+def orientation(image: Image.Image) -> int:
+    """By EXIF, from 1 to 8."""
+    stated = image.getexif().get(ExifTags.Base.Orientation)
+    return int(stated) if stated in _TURNS else 1
 
 
 def _narrowed_grey(image: Image.Image) -> Image.Image:

@@ -10,6 +10,7 @@ Category = tuple[str, ...]
 """The names from the top of the tree down to a node. The root is the empty tuple."""
 
 MAX_NODES = 10_000  # the tables of node pairs grow with the square of this
+MAX_DEPTH = 100
 
 
 def as_category(path: str | Sequence[str]) -> Category:
@@ -18,8 +19,18 @@ def as_category(path: str | Sequence[str]) -> Category:
     return tuple(unicodedata.normalize("NFC", name) for name in names if name)
 
 
-def _loose(category: Category) -> Category:
+def loosely(category: Category) -> Category:
     return tuple(name.casefold().replace("_", " ").replace("-", " ").strip() for name in category)
+
+
+def inner_nodes(categories: Iterable[Category]) -> set[Category]:
+    """All that stands above any of them."""
+    inner: set[Category] = set()
+    for category in categories:
+        if len(category) > MAX_DEPTH:
+            raise InputError(f"a category under {category[0]!r} has {len(category):,} levels; the limit is {MAX_DEPTH}")
+        inner.update(category[:depth] for depth in range(len(category)))
+    return inner
 
 
 class CategoryTree:
@@ -27,7 +38,7 @@ class CategoryTree:
 
     def __init__(self, leaves: Iterable[str | Sequence[str]]) -> None:
         categories = {as_category(leaf) for leaf in leaves}
-        inner = {category[:depth] for category in categories for depth in range(len(category))}
+        inner = inner_nodes(categories)
         if mixed := sorted(categories & inner):
             names = listed([repr("/".join(category) or "/") for category in mixed], 5)
             raise InputError(f"{names} has both images and subcategories; move those images into a subcategory")
@@ -50,12 +61,16 @@ class CategoryTree:
         return isinstance(other, CategoryTree) and self.nodes == other.nodes
 
     def __repr__(self) -> str:
-        return "\n".join(["root", *self._branches(0, "")])
+        return "\n".join(line for _, line in self.outline())
 
-    def _branches(self, node: int, indent: str) -> Iterator[str]:
+    def outline(self) -> list[tuple[int, str]]:
+        """Each node with its line in a drawing of the tree."""
+        return [(0, "root"), *self._branches(0, "")]
+
+    def _branches(self, node: int, indent: str) -> Iterator[tuple[int, str]]:
         for child in self.children[node]:
             last = child == self.children[node][-1]
-            yield f"{indent}{'└── ' if last else '├── '}{printable(self.name(child))}"
+            yield child, f"{indent}{'└── ' if last else '├── '}{printable(self.name(child))}"
             yield from self._branches(child, indent + ("    " if last else "│   "))
 
     def name(self, node: int) -> str:
@@ -100,7 +115,7 @@ class CategoryTree:
         wanted, anchored = as_category(target), target.startswith("/")
         if wanted in self.index and (anchored or len(wanted) > 1):
             return self.index[wanted]
-        for spell in (tuple, _loose):
+        for spell in (tuple, loosely):
             endings = (category if anchored else category[-len(wanted) :] for category in self.nodes)
             matches = [node for node, ending in enumerate(endings) if wanted and spell(ending) == spell(wanted)]
             if len(matches) > 1:
@@ -108,7 +123,7 @@ class CategoryTree:
                 raise InputError(f"the target {target!r} is ambiguous; choose from {listed(paths)}")
             if matches:
                 return matches[0]
-        if _loose(wanted) == ("root",):
+        if loosely(wanted) == ("root",):
             return 0
         names = list(dict.fromkeys(self.name(node) for node in range(len(self))))
         close = difflib.get_close_matches(wanted[-1] if wanted else "", names, 1)

@@ -60,7 +60,7 @@ def test_unreadable_files_are_named(tmp_path):
     picture(size=(200, 200)).save(tmp_path / "whole.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:1000])
     (tmp_path / "empty.png").touch()
-    for name, cause in [("cut.jpg", "truncated"), ("empty.png", "not an image"), ("gone.png", "No such file")]:
+    for name, cause in [("cut.jpg", "truncated"), ("empty.png", "is empty"), ("gone.png", "No such file")]:
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             decode(tmp_path / name)
 

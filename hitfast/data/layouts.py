@@ -1,0 +1,62 @@
+"""Reading categories and splits from the names of folders."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from hitfast.data.files import Findings, image_folders
+from hitfast.data.tree import Category, as_category
+from hitfast.errors import InputError, listed
+
+HELD_OUT_BY_SPLIT = {"train": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
+_DOMAIN_FOLDER = re.compile(f"({'|'.join(HELD_OUT_BY_SPLIT)})[ _-]?([a-z])", re.I)
+
+Places = dict[Category, tuple[Category, bool]]
+"""For each folder that is used, its category and whether it is held out."""
+
+
+class Entry(NamedTuple):
+    path: str
+    category: Category
+    held_out: bool
+
+
+def list_folder(root: Path, findings: Findings, leaves: Collection[Category] = ()) -> list[Entry]:
+    """Label each image by its folders. Folders that are exactly `leaves` are categories, whatever their names."""
+    found = [(as_category(names), paths) for names, paths in image_folders(root, findings)]
+    if not found:
+        raise InputError(f"{root} holds no images; they belong in one subfolder for each category")
+    folders = {folder for folder, _ in found}
+    places = None if folders == set(leaves) else _split_above(folders) or _split_below(folders)
+    places = places or {folder: (folder, False) for folder in folders}
+    if unused := sorted("/".join(folder) or "the images at the top" for folder in folders - places.keys()):
+        findings.problems.append(f"Not used, because they lie beside the training folders: {listed(unused, 10)}")
+    return [Entry(path, *places[folder]) for folder, paths in found if folder in places for path in paths]
+
+
+def _split_above(folders: set[Category]) -> Places | None:
+    """`train/cat` or `trainA`, also inside the lone folder that unpacking an archive leaves."""
+    top = {folder[0] for folder in folders if folder}
+    domains = {name: match for name in top if (match := _DOMAIN_FOLDER.fullmatch(name))}
+    if sum(match[1].lower() == "train" for match in domains.values()) > 1:
+        return {
+            folder: ((match[2].upper(), *folder[1:]), HELD_OUT_BY_SPLIT[match[1].lower()])
+            for folder in folders
+            if folder and (match := domains.get(folder[0]))
+        }
+    splits = {name: HELD_OUT_BY_SPLIT[name.lower()] for name in top if name.lower() in HELD_OUT_BY_SPLIT}
+    # Beside `car` and `bus`, `train` is a vehicle.
+    if False in splits.values() and (splits.keys() == top or True in splits.values()):
+        return {folder: (folder[1:], splits[folder[0]]) for folder in folders if folder and folder[0] in splits}
+    if len(top) == 1 and (inner := _split_above({folder[1:] for folder in folders if len(folder) > 1})):
+        return {(*top, *folder): place for folder, place in inner.items()}
+    return None
+
+
+def _split_below(folders: set[Category]) -> Places | None:
+    """`cat/train` beside `cat/test`, in every category."""
+    named = {folder: folder[-1].lower() for folder in folders if folder}
+    if "train" in named.values() and set(named.values()) <= HELD_OUT_BY_SPLIT.keys():
+        return {folder: (folder[:-1], HELD_OUT_BY_SPLIT[name]) for folder, name in named.items()}
+    return None

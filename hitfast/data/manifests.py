@@ -1,0 +1,135 @@
+"""Reading a table of images and their categories: a spreadsheet's CSV, or a list of `path label` lines."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
+
+from hitfast.data.files import IMAGE_NAME, IMAGE_SUFFIX, Findings
+from hitfast.data.layouts import HELD_OUT_BY_SPLIT, Entry
+from hitfast.data.tree import as_category
+from hitfast.errors import InputError, listed
+
+MAX_BYTES = 2**30
+_SEPARATORS = (",", ";", "\t", "|", " ")
+_PROBED_LINES = 200
+_LIST_LINE = re.compile(f"[\"']?(.*?{IMAGE_SUFFIX})[\"']?\\s+[\"']?(.*?)[\"']?", re.I)
+_PATH_TITLE = re.compile(r"(image|img|photo|file)s?(file)?(path|name)?|(relative|full)?path")
+_CATEGORY_TITLE = re.compile(r"(category|categories|label|class|classes|domain)s?(path|name)?")
+_SPLIT_TITLE = re.compile(r"split|set|subset|partition")
+_SPLIT_NAMES = HELD_OUT_BY_SPLIT | {"training": False, "testing": True, "": False}
+
+Row = tuple[int, list[str]]
+"""A line's number and its cells."""
+
+
+class _Columns(NamedTuple):
+    path: int
+    category: int
+    split: int | None
+
+
+def list_manifest(file: Path, findings: Findings) -> list[Entry]:
+    """An entry for each image and each of its categories. Paths are relative to the file's folder."""
+    rows = _read_rows(file)
+    first = next((i for i, (_, cells) in enumerate(rows) if _is_record(cells)), None)
+    if first is None:
+        raise InputError(
+            f"{file} has no line with an image and its category, such as photos/1.jpg,dog/samoyed; "
+            "give a folder, a CSV file or a list of 'path label' lines"
+        )
+    header, columns = _find_columns(file, rows, first)
+    titles = rows[header][1] if header >= 0 else None
+    folder, entries = str(file.parent), []
+    for line, cells in rows[header + 1 :]:
+        if cells == titles or (cells[0].startswith("#") and not _is_record(cells)):
+            continue
+        path, labels, split = (cells[i] if i is not None and i < len(cells) else "" for i in columns)
+        categories = [
+            as_category([name.strip() for name in re.split(r"[/\\]", one)]) for one in re.split("[;|]", labels)
+        ]
+        if not path or not any(categories):
+            lack = f"gives no category for {path}" if path else "names no image"
+            findings.problems.append(f"Skipped: line {line} of {file} {lack}")
+            continue
+        if len(cells) > max(len(titles or ()), len(rows[first][1])):
+            raise InputError(f"line {line} of {file} has more cells than the lines above it; quote a cell with a comma")
+        if re.fullmatch(r"[-+.\d]+(\s+[-+.\d]+)+", labels):
+            raise InputError(f"line {line} of {file} has several numbers as its label; give one category a line")
+        if (held_out := _SPLIT_NAMES.get(split.lower())) is None:
+            raise InputError(f"line {line} of {file} has the split {split!r}; use train, val or test")
+        path = os.path.normpath(os.path.join(folder, os.path.expanduser(path.replace("\\", "/"))))  # noqa: PTH111, PTH118
+        entries += [Entry(path, category, held_out) for category in categories if category]
+    if entries and not any(os.path.lexists(entry.path) for entry in entries):
+        raise InputError(
+            f"none of the images in {file} exists, such as {entries[0].path}; paths start from that file's folder"
+        )
+    return sorted(set(entries), key=lambda entry: (entry.category, entry.path, entry.held_out))
+
+
+def _read_rows(file: Path) -> list[Row]:
+    if IMAGE_NAME.fullmatch(file.name):
+        raise InputError(f"{file} is one image; give a folder with one subfolder for each category")
+    if file.stat().st_size > MAX_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_BYTES >> 30} GiB for a manifest; is it an archive?")
+    decoded = from_bytes(file.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if decoded is None:
+        raise InputError(f"{file} is not text in a known encoding; unpack an archive, or save a table as CSV UTF-8")
+    lines = io.StringIO(str(decoded), newline="").readlines()
+
+    def records(separator: str) -> int:
+        return sum(_is_record(cells) for _, cells in islice(_split(file, lines, separator), _PROBED_LINES))
+
+    return list(_split(file, lines, max(_SEPARATORS, key=records)))
+
+
+def _split(file: Path, lines: list[str], separator: str) -> Iterator[Row]:
+    """The rows that are not empty, without their empty last cells."""
+    if separator == " ":  # both the path and the label may have spaces, so the extension divides them
+        for number, line in enumerate(map(str.strip, lines), 1):
+            if line and not line.startswith("#"):
+                yield number, list(match.groups()) if (match := _LIST_LINE.fullmatch(line)) else [line]
+        return
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"cannot read line {reader.line_num} of {file}: {error}; is a quote left open?") from error
+
+
+def _is_record(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1 and any(map(IMAGE_NAME.fullmatch, cells))
+
+
+def _find_columns(file: Path, rows: list[Row], first: int) -> tuple[int, _Columns]:
+    """The row above the records, which has their titles if there are any, and what stands in which column."""
+    record = rows[first][1]
+    images = [i for i, cell in enumerate(record) if IMAGE_NAME.fullmatch(cell)]
+    header = next((i for i in reversed(range(first)) if not any(map(IMAGE_NAME.fullmatch, rows[i][1]))), -1)
+    titles = rows[header][1] if header >= 0 else []
+
+    def titled(pattern: re.Pattern[str]) -> list[int]:
+        return [i for i, title in enumerate(titles) if pattern.fullmatch(re.sub(r"[\W_]", "", title).lower())]
+
+    paths = images if len(images) == 1 else [i for i in titled(_PATH_TITLE) if i in images]
+    splits = titled(_SPLIT_TITLE)
+    others = [i for i, cell in enumerate(record) if cell and i not in (*paths, *splits)]
+    categories = [i for i in titled(_CATEGORY_TITLE) if i not in paths] or others
+    if len(paths) != 1 or len(categories) != 1:
+        raise InputError(
+            f"cannot tell which column of {file} is the {'category' if len(paths) == 1 else 'image'} among "
+            f"{listed([repr(cell) for cell in (titles if len(titles) > 1 else record)], 8)}; title one column 'path' "
+            "and one 'category', and write levels as dog/samoyed"
+        )
+    return header, _Columns(paths[0], categories[0], splits[0] if splits else None)
