@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hitfast.console import tracked
+from hitfast.data.catalog import Data
 from hitfast.data.images import from_pixels
 from hitfast.errors import InputError, listed
 from hitfast.metrics import scores
@@ -29,7 +30,7 @@ class Evaluator:
 
     Args:
         model: gives the tree, the size and the device. Any model with these categories can then be scored.
-        data: the photographs, laid out as for training. The held-out ones are translated, if there are any.
+        data: as for training. The photographs that training held out are the ones translated.
         samples: how many translations to score, rounded up to the same number for each leaf.
         seed: of the targets and styles.
         skip: any of "fid" (with KID), "like", "diversity" and "memorisation".
@@ -40,7 +41,7 @@ class Evaluator:
     def __init__(
         self,
         model: "HIT",
-        data: str | os.PathLike[str],
+        data: Data,
         *,
         samples: int = SAMPLES,
         seed: int = 0,
@@ -62,6 +63,7 @@ class Evaluator:
             model.tree,
             model.config.size,
             model.device,
+            held_out_share=getattr(model.config, "held_out", 0),
             samples=samples,
             dino=os.fspath(dino),
             inception=None if "fid" in self._skip else os.fspath(inception),

@@ -25,7 +25,8 @@ class Hierarchy(nn.Module):
     level_starts: Tensor
     level_counts: Tensor
 
-    def __init__(self, tree: CategoryTree) -> None:
+    def __init__(self, tree: CategoryTree, emphasis: Tensor | None = None) -> None:
+        """`emphasis`: [K], how many times as often as the others of its level each node is drawn as a target."""
         super().__init__()
         levels = tree.levels
         self.level_sizes = tuple(map(len, levels))
@@ -33,24 +34,27 @@ class Hierarchy(nn.Module):
         for node in range(len(tree)):
             nested[node, tree.ancestors(node)] = True
         paths = nested.float().fill_diagonal_(1)
-        members = torch.tensor([0, *(node for level in levels for node in level)])
-        counts = torch.tensor([1, *self.level_sizes])
+        classes = torch.tensor([node for level in levels for node in level])
+        times = torch.ones(len(tree), dtype=torch.long) if emphasis is None else emphasis.round().long().clamp_min(1)
+        members = [torch.tensor(level).repeat_interleave(times[level]) for level in ([0], *levels)]
+        counts = torch.tensor(list(map(len, members)))
         tables = {
             "nested": nested,
             "paths": paths,
-            "classes_on_path": paths[:, members[1:]],
-            "classes_below": nested[members[1:]].T.contiguous(),
-            "members": members,
+            "classes_on_path": paths[:, classes],
+            "classes_below": nested[classes].T.contiguous(),
+            "members": torch.cat(members),
             "level_starts": counts.cumsum(0) - counts,
             "level_counts": counts,
         }
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
-    def draw_targets(self, count: int, leaves_only: bool, rng: torch.Generator) -> Tensor:
-        """Uniform nodes of one level: the leaves', or else one drawn for the whole batch, the root's included."""
+    def draw_targets(self, count: int, leaves_only: bool, rng: torch.Generator, first_level: int = 0) -> Tensor:
+        """Nodes of one level: the leaves', or else one drawn for the whole batch, from `first_level` down."""
         levels, device = len(self.level_counts), self.members.device
-        level = torch.randint(levels - 1 if leaves_only else 0, levels, (1,), generator=rng, device=device)
+        first = levels - 1 if leaves_only else min(first_level, levels - 1)
+        level = torch.randint(first, levels, (1,), generator=rng, device=device)
         draws = torch.randint(2**48, (count,), generator=rng, device=device)
         return self.members[self.level_starts[level] + draws % self.level_counts[level]]
 

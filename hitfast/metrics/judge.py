@@ -1,7 +1,6 @@
 """Scoring images against the real photographs of a category tree."""
 
 import math
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
@@ -9,13 +8,15 @@ import torch
 from torch import Tensor
 
 from hitfast.console import tracked
-from hitfast.data.photos import spread
+from hitfast.data.catalog import Data, Example
+from hitfast.data.datasets import spread
+from hitfast.data.decoder import square_batches
 from hitfast.data.tree import CategoryTree
 from hitfast.errors import InputError
 from hitfast.metrics import scores
 from hitfast.metrics.cache import FeatureCache
 from hitfast.metrics.networks import Dino, FeatureNetwork, Inception
-from hitfast.metrics.photographs import Photo, Reader, first_of_each_leaf, split
+from hitfast.metrics.photographs import first_of_each_leaf, split
 from hitfast.training.devices import placed
 
 Features = dict[str, Tensor]
@@ -39,23 +40,24 @@ class Judge:
 
     def __init__(
         self,
-        data: str | os.PathLike[str],
+        data: Data,
         tree: CategoryTree,
         size: int,
         device: torch.device,
         *,
+        held_out_share: float,
         samples: int,
         dino: str,
         inception: str | None,
         memorisation: bool,
     ) -> None:
-        training, held_out = split(data, tree)
+        training, held_out = split(data, tree, held_out_share, size)
         self.tree, self.device = tree, device
         self.batch_size = max(1, min(128 if device.type == "cuda" else 8, 2**21 // size**2))
         self.networks: dict[str, FeatureNetwork] = {"dino": placed(Dino(dino), device)}
         if inception:
             self.networks["inception"] = placed(Inception(inception), device)
-        self._read, self._cache = Reader(size), FeatureCache()
+        self._size, self._cache = size, FeatureCache()
 
         # 1,776 translations to 37 leaves are compared with 40 training and 10 held-out photographs of each.
         self.per_leaf = max(math.ceil(samples / len({photo.leaf for photo in training})), _FEWEST_A_LEAF)
@@ -64,7 +66,7 @@ class Judge:
         leaves = self._reference["leaves"]
         self.leaves = leaves.unique()
         if not 2 <= len(self.leaves) < len(leaves):
-            raise InputError(f"scoring needs two categories, and several readable images in one; {data} has fewer")
+            raise InputError("scoring needs two categories, and more than one image in one of them")
         self._probe = scores.LinearProbe(self._reference["dino"], leaves)
 
         unseen = held_out if len(held_out) > 1 else training
@@ -152,17 +154,16 @@ class Judge:
         }
         return {kind: message for kind, (present, message) in faults.items() if present}
 
-    def _real(self, photos: Sequence[Photo], kinds: Collection[str], role: str) -> Features:
+    def _real(self, photos: Sequence[Example], kinds: Collection[str], role: str) -> Features:
         """The `leaves` of these photographs, and these kinds of their features. `pixels` is a kind too."""
-        rows, step = [], 8 * self.batch_size
-        for start in tracked(range(0, len(photos), step), math.ceil(len(photos) / step), f"Reading the {role}"):
-            pixels, leaves = self._read(photos[start : start + step])
-            row = {"leaves": leaves, **({"pixels": pixels} if "pixels" in kinds else {})}
+        rows = []
+        for pixels, read in tracked(square_batches(photos, self._size), math.ceil(len(photos) / 64), f"Reading {role}"):
+            row = {"leaves": torch.tensor([leaf for _, leaf in read])}
             for network in self.networks.values():
-                if len(pixels) and (wanted := [kind for kind in network.kinds if kind in kinds]):
+                if wanted := [kind for kind in network.kinds if kind in kinds]:
                     key = f"{network.digest}/{self.device.type}"
                     row |= self._cache.features(key, wanted, pixels, partial(self._run, network))
-            rows += [row] if len(pixels) else []
+            rows.append(row | {"pixels": pixels} if "pixels" in kinds else row)
         if sum(len(row["leaves"]) for row in rows) < 2:
             raise InputError(f"fewer than two of the {role} for scoring can be read")
         return _joined(rows)
