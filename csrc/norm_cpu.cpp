@@ -52,7 +52,8 @@ class Tile {
   const Job& job;
   const NormParams& p;
   int sample, chunk, first_channel, start, stop;
-  MapView second;  // backward: the gradient, folded if it has a halo to fold
+  int together = 1;  // pixels in a channels-last run: several, if they have few channels and lie side by side
+  MapView second;    // backward: the gradient, folded if it has a halo to fold
   Sums sums[kWidth];
   alignas(64) float mean[kWidth], scale[kWidth], shift[kWidth], grad_slope[kWidth], grad_shift[kWidth];
 
@@ -64,6 +65,10 @@ class Tile {
     // x's gradient has room for the folded one, and is computed from it in place.
     if (kBackward && p.residual_grad.data) second = p.residual_grad;
     else if (kBackward && p.pad && p.reflect) second = p.out;
+    const auto dense = [&](const MapView& view) { return !view.data || view.pixel == p.channels; };
+    if (kChannelsLast && dense(p.x) && dense(p.second) && dense(second) && dense(p.out)) {
+      together = std::max(1, kLanes / p.channels);
+    }
   }
 
   void run(Phase phase) {
@@ -71,7 +76,8 @@ class Tile {
     if (phase != Phase::kApply) {
       if (second.data != p.second.data) fold_gradient();
       for (int k = 0; kBackward && k < channels(); ++k) keep(k, coefficients(k, p.statistics[entry + k]));
-      sum();
+      if (!kChannelsLast && stop - start <= 2 * kLanes) sum_few();
+      else sum();
     }
     for (int k = 0; k < channels(); ++k) {
       Sums* parts = job.parts + (phase == Phase::kFused ? 0 : (entry + k) * job.chunks);
@@ -87,7 +93,7 @@ class Tile {
   }
 
  private:
-  static constexpr int own(int i) { return kChannelsLast ? i : 0; }  // the channel of a run's element
+  static constexpr int own(int i) { return kChannelsLast ? i : 0; }  // where a run's element finds its coefficients
 
   int channels() const { return kChannelsLast ? std::min(kWidth, p.channels - first_channel) : 1; }
 
@@ -99,9 +105,9 @@ class Tile {
     const int across = channels();
     for (int h = job.width.quotient(start); h * p.width < stop; ++h) {
       const int end = std::min(p.width, stop - h * p.width);
-      for (int w = std::max(0, start - h * p.width); w < end; w += kChannelsLast ? 1 : longest) {
+      for (int w = std::max(0, start - h * p.width); w < end; w += kChannelsLast ? together : longest) {
         // The usual lengths, as constants, unroll into whole vectors.
-        const int length = kChannelsLast ? across : std::min(longest, end - w);
+        const int length = kChannelsLast ? across * std::min(together, end - w) : std::min(longest, end - w);
         if (length == 64) body(h, w, 64);
         else if (length == 32) body(h, w, 32);
         else if (length == 16) body(h, w, 16);
@@ -173,6 +179,30 @@ class Tile {
       for (int k = 0; k < channels(); ++k) mean[own(k)] += values[k] - leading[k];
     }
     for (int k = 0; k < channels(); ++k) mean[own(k)] = leading[k] + mean[own(k)] / count;
+    for (int i = channels(); i < together * channels(); ++i) mean[own(i)] = mean[own(i - channels())];
+  }
+
+  // What element i of a run adds to the first sum.
+  float term_of(float centred, const float* grad, int i, float slope) const {
+    return kBackward ? gated(grad[i], centred * scale[own(i)] + shift[own(i)], slope) : centred;
+  }
+
+  // For a planar tile so small that clearing and adding up the lanes of `sum` would take longer than its pixels.
+  void sum_few() {
+    const float *x_origin = origin(p.x), *grad_origin = origin(second), slope = p.slope;
+    if (!kBackward) choose_pivots(x_origin);
+    float first = 0, other = 0;
+    for_each_run(p.width, [&](int h, int w, int length) {
+      const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
+      float run_first = 0, run_other = 0;
+#pragma omp simd reduction(+ : run_first, run_other)
+      for (int i = 0; i < length; ++i) {
+        const float centred = x[i] - mean[0], term = term_of(centred, grad, i, slope);
+        run_first += term, run_other += term * centred;
+      }
+      first += run_first, other += run_other;
+    });
+    sums[0] = {kBackward ? 0 : mean[0], float(stop - start), first, other};
   }
 
   void sum() {
@@ -188,14 +218,16 @@ class Tile {
       const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
 #pragma omp simd
       for (int i = 0; i < length; ++i) {
-        const float centred = x[i] - mean[own(i)];
-        const float term = kBackward ? gated(grad[i], centred * scale[own(i)] + shift[own(i)], slope) : centred;
+        const float centred = x[i] - mean[own(i)], term = term_of(centred, grad, i, slope);
         first[i] += term, other[i] += term * centred;
       }
       if (++runs % kRunsPerFlush == 0) flush();
     });
     flush();
     if (!kChannelsLast) add_lanes(first_total), add_lanes(other_total);
+    for (int i = together * channels() - 1; i >= channels(); --i) {
+      first_total[i - channels()] += first_total[i], other_total[i - channels()] += other_total[i];
+    }
     for (int k = 0; k < channels(); ++k) {
       sums[own(k)] = {kBackward ? 0 : mean[own(k)], float(stop - start), float(first_total[k]), float(other_total[k])};
     }
@@ -208,8 +240,10 @@ class Tile {
   }
 
   void keep(int k, Coefficients c) {
-    mean[k] = c.mean, scale[k] = c.scale, shift[k] = c.shift, grad_slope[k] = c.grad_slope,
-    grad_shift[k] = c.grad_shift;
+    for (int i = k; i < together * channels(); i += channels()) {
+      mean[own(i)] = c.mean, scale[own(i)] = c.scale, shift[own(i)] = c.shift;
+      grad_slope[own(i)] = c.grad_slope, grad_shift[own(i)] = c.grad_shift;
+    }
   }
 
   void store(const ChannelView& view, int k, float value) const {
