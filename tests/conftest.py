@@ -48,3 +48,11 @@ def kernel_device(request: pytest.FixtureRequest) -> Iterator[torch.device]:
     """Where to put tensors so that ops run their GPU kernels, or fail. Parametrise indirectly for other backends."""
     with kernels_on(request.param) as device:
         yield device
+
+
+@pytest.fixture
+def triton_device(kernel_device: torch.device) -> torch.device:
+    pytest.importorskip("triton")
+    if kernel_device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton runs on a CPU only in its interpreter")
+    return kernel_device

@@ -13,7 +13,7 @@ from hitfast.hit.config import HITConfig
 from hitfast.hit.discriminators import FeatureDiscriminator, MultiScaleDiscriminator, ProjectionDiscriminator
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
-from hitfast.training import augment
+from hitfast.ops.augment import DRAWS, augment
 from hitfast.training.compiling import Compiler
 
 Terms = dict[str, Tensor]
@@ -76,7 +76,6 @@ class Objective:
         self.twice_differentiable_critic = critics.pixels  # compiled code has no second derivative
         self.feature_critic = compiler.network(critics.features) if critics.features else None
         self.backbone = compiler.network(backbone) if backbone else None
-        self.augment = compiler.glue(augment.augment)
         self.edge_loss = compiler.glue(losses.edge_loss)
 
     def draw_styles(self, sources: int, each: int) -> tuple[Tensor, Tensor]:
@@ -98,8 +97,8 @@ class Objective:
     def observe(self, images: Tensor, nodes: Tensor) -> Evidence:
         """`nodes` has one entry for each run of adjacent images."""
         if self.config.augment:
-            draws = torch.rand(augment.DRAWS, len(images), generator=self.rng, device=images.device)
-            images = self.augment(images, draws)
+            draws = torch.rand(DRAWS, len(images), generator=self.rng, device=images.device)
+            images = augment(images, draws)
         stages = self.backbone(images, self.config.backbone_size) if self.backbone and self.feature_critic else []
         return Evidence(images, stages, nodes.repeat_interleave(len(images) // len(nodes)))
 

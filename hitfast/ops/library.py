@@ -41,7 +41,7 @@ def define_operator(
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        differentiable = function.apply
+        differentiable = super(torch.autograd.Function, function).apply  # skips a Python wrapper for torch.func
 
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():

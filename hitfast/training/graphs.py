@@ -3,10 +3,14 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from hitfast.training.overlap import overlapped
+
 _EAGER_RUNS = 2  # cuDNN's search, compilation and the kernels' self-checks all have to happen before a capture
+_LANES = 12
 
 
 class StepRunner:
@@ -14,10 +18,12 @@ class StepRunner:
 
     `step` must keep to one sequence of kernels for a kind, never wait for the device, draw only from `rng`, and
     leave its results in tensors that outlive it. The eager runs are real steps, so nothing has to be undone.
+    With `overlap`, the graph runs independent ops side by side; compiled code rules that out.
     """
 
-    def __init__(self, step: Callable[[Hashable], None], rng: torch.Generator) -> None:
-        self._step, self._rng = step, rng
+    def __init__(self, step: Callable[[Hashable], None], rng: torch.Generator, overlap: bool = False) -> None:
+        self._step, self._rng, self._overlap = step, rng, overlap
+        self._lanes: list[torch.cuda.Stream] = []
         self._runs: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._stream = torch.cuda.Stream(rng.device) if rng.device.type == "cuda" else None
@@ -44,7 +50,8 @@ class StepRunner:
         torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
         try:
             if self._runs[kind] < _EAGER_RUNS:
-                with torch.cuda.stream(stream):
+                # cuDNN times its algorithms in the first run, which must have the GPU to itself.
+                with torch.cuda.stream(stream), self._overlapped() if self._runs[kind] else nullcontext():
                     self._step(kind)
             else:
                 self._graphs[kind] = self._capture(kind, stream)
@@ -59,6 +66,10 @@ class StepRunner:
         gc.collect()  # freeing a dropped trainer's graph during the capture would break it
         # No step keeps what it allocates, so all kinds can share one pool of memory.
         pool = next((other.pool() for other in self._graphs.values()), None)
-        with torch.cuda.graph(graph, pool=pool, stream=stream):
+        with torch.cuda.graph(graph, pool=pool, stream=stream), self._overlapped():
             self._step(kind)
         return graph
+
+    def _overlapped(self) -> AbstractContextManager[None]:
+        self._lanes = self._lanes or [torch.cuda.Stream() for _ in range(_LANES)]
+        return overlapped(self._lanes) if self._overlap else nullcontext()

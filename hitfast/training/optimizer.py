@@ -39,7 +39,8 @@ class Adam(nn.Module):
 
     def minimise(self, terms: Mapping[str, Tensor]) -> None:
         """One update that lowers the sum of `terms`."""
-        torch.autograd.backward(torch.stack(list(terms.values())).sum(), inputs=self.weights)
+        # Not through their sum, for which every term's backward would have to wait.
+        torch.autograd.backward([term for term in terms.values() if term.requires_grad], inputs=self.weights)
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         not_finite = torch.nn.utils.get_total_norm(gradients, foreach=None).isfinite().logical_not().float()
         self._adam.found_inf = not_finite  # type: ignore[attr-defined]  # as torch.amp.GradScaler hands it over

@@ -22,11 +22,8 @@ SMALL_LOSS = partial(ops.entropy_loss, level_sizes=SMALL_TREE)
 
 
 @pytest.fixture
-def device(kernel_device):
-    pytest.importorskip("triton")
-    if kernel_device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("Triton runs on a CPU only in its interpreter")
-    return kernel_device
+def device(triton_device):
+    return triton_device
 
 
 def draw(targets, samples, sizes, device="cpu", dtype=torch.float32):

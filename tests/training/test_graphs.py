@@ -21,7 +21,7 @@ def pretend_cuda_graphs(monkeypatch, trainer):
         trainer.state.load_state_dict(state)
         trainer.rng.set_state(random_state)
 
-    trainer._runner._stream = Stream()
+    trainer._runner._stream, trainer._runner._overlap = Stream(), True
     pretend_cuda(monkeypatch, capture)
 
 
@@ -39,6 +39,7 @@ def test_replayed_steps_equal_eager_ones(tmp_path, monkeypatch, recipe):
     pretend_cuda_graphs(monkeypatch, replayed)
     actual = [replayed.step() for _ in range(8)]
     assert len(replayed._runner._graphs) == (2 if eager.config.r1_gamma else 1)
+    assert all(list(graph.order()) != sorted(graph.order()) for graph in replayed._runner._graphs.values())
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     torch.testing.assert_close(replayed.state.state_dict(), eager.state.state_dict(), rtol=0, atol=0)
 

@@ -1,6 +1,9 @@
+import pytest
 import torch
 
-from hitfast.training.augment import DRAWS, augment
+from hitfast import ops
+from hitfast.ops.augment import DRAWS, augment
+from tests.ops import operator_contract as contract
 
 
 def neutral(**changed):
@@ -27,3 +30,18 @@ def test_each_change_alone():
 def test_it_is_differentiable():
     x = torch.rand(2, 3, 8, 8, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(augment, (x, torch.rand(DRAWS, 2, dtype=torch.float64)), fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("side", "layout"), [(20, torch.contiguous_format), (72, torch.channels_last)])
+def test_the_kernel_and_its_gradient_match_float64(triton_device, dtype, side, layout):
+    images = torch.randn(5, 3, side, side, generator=contract.seeded()).to(triton_device, dtype, memory_format=layout)
+    draws = torch.rand(DRAWS, 5, generator=contract.seeded(2))
+
+    def call(x):
+        return augment(x, draws.to(x.device, torch.promote_types(x.dtype, torch.float32)))
+
+    with ops.record_paths() as taken:
+        contract.assert_matches_float64(call, [images])
+    assert [step.path for step in taken[-2:]] == ["triton", "triton"]
+    contract.assert_second_derivatives(call, [images.float()], slack=10)
