@@ -1,6 +1,7 @@
 """The terminal that progress bars and messages share."""
 
 import logging
+import os
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -17,7 +18,8 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 
 def tracked(items: Iterable[T], total: int, description: str) -> Iterable[T]:
     """`items`, with a progress bar that shows only on a terminal and leaves nothing behind."""
-    return track(items, description, total, console=console, transient=True, disable=not console.is_terminal)
+    visible = console.is_terminal and os.environ.get("LOCAL_RANK", "0") == "0"  # torchrun's processes share one
+    return track(items, description, total, console=console, transient=True, disable=not visible)
 
 
 def report_error(error: object) -> None:

@@ -4,21 +4,21 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hitfast.cli.options import Backbone, Device
+from hitfast.cli.options import Backbone, Device, HeldOut
 from hitfast.console import console
 from hitfast.errors import printable
 
 
 def train(
     out: Annotated[Path, Option(help="The run folder to write.")],
-    data: Annotated[
-        Path | None, Argument(help="A folder with a subfolder for each category. --resume remembers it.")
-    ] = None,
+    data: Annotated[Path | None, Argument(help="A folder of categories, or a manifest. --resume remembers it.")] = None,
     recipe: Annotated[str | None, Option(help="fast or paper.", show_default="fast")] = None,
     minutes: Annotated[float | None, Option(help="Training time, after start-up.", show_default="5")] = None,
     steps: Annotated[int | None, Option(help="Train until the run has this many steps.")] = None,
     size: Annotated[int | None, Option(help="Side of the training images.", show_default="128")] = None,
-    batch_size: Annotated[int | None, Option(help="Real images a step.", show_default="the recipe's")] = None,
+    batch_size: Annotated[int | None, Option(help="Real images a batch.", show_default="the recipe's")] = None,
+    accumulate: Annotated[int | None, Option(help="Batches whose gradients make one step.", show_default="1")] = None,
+    held_out: HeldOut = None,
     seed: Annotated[int | None, Option(help="Seed of the weights and the batches.", show_default="0")] = None,
     backbone: Backbone = None,
     config: Annotated[Path | None, Option(help="A TOML or JSON file of settings. Options take precedence.")] = None,
@@ -26,6 +26,8 @@ def train(
     compile: Annotated[
         bool | None, Option("--compile/--no-compile", help="Run torch.compile on the networks too, or on nothing.")
     ] = None,
+    loader: Annotated[str, Option(help="dali or pillow. auto is DALI for a GPU, if it is installed.")] = "auto",
+    stream: Annotated[bool, Option("--stream", help="Keep no images on the device, even if they fit.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> None:
@@ -40,18 +42,31 @@ def train(
         config=config,
         device=device,
         compile=compile,
+        loader=loader,
+        stream=stream,
         resume=resume,
         overwrite=overwrite,
         recipe=recipe,
         size=size,
         batch_size=batch_size,
+        accumulate=accumulate,
+        held_out=held_out,
         seed=seed,
         backbone=backbone,
     )
+    if not trainer.world.leads:
+        trainer.fit(minutes, steps)
+        return
     tree, settings, folder = trainer.tree, trainer.config, printable(shlex.quote(str(out)))
     console.print(
-        f"{trainer.image_count:,} images in {len(tree.leaves):,} categories; recipe {settings.recipe}, "
-        f"{settings.size} px, width {settings.width}, batch {settings.batch_size}, on {trainer.device}"
+        f"{trainer.image_count:,} images in {len(tree.leaves):,} categories, and {len(trainer.catalog.held_out):,} "
+        f"held out; {'streamed' if trainer.batches.streams else 'decoded once'} by {trainer.batches.loader}"
+    )
+    parts = f" x {settings.accumulate}" if settings.accumulate > 1 else ""
+    others = f", in each of {trainer.world.size} processes" if trainer.world.size > 1 else ""
+    console.print(
+        f"Recipe {settings.recipe}, {settings.size} px, width {settings.width}, "
+        f"batch {settings.batch_size}{parts} on {trainer.device}{others}"
     )
     console.print(f"Sample sheets go to {printable(trainer.run.samples)}")
     trainer.fit(minutes, steps)

@@ -5,7 +5,7 @@ import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,13 @@ from hitfast.data.checking import ImageFile, check_files
 from hitfast.data.datasets import DatasetItem, list_dataset
 from hitfast.data.files import Findings
 from hitfast.data.images import ImageLike
-from hitfast.data.layouts import list_folder
+from hitfast.data.layouts import Entry, list_folder
 from hitfast.data.manifests import list_manifest
 from hitfast.data.tree import Category, CategoryTree, as_category, inner_nodes, loosely
 from hitfast.errors import InputError, listed, printable
 
-Data = str | os.PathLike[str] | Dataset[Any] | Sequence[tuple[ImageLike, str | Sequence[str]]]
+Location = str | os.PathLike[str]
+Data = Location | Sequence[Location] | Dataset[Any] | Sequence[tuple[ImageLike, str | Sequence[str]]]
 Source = ImageFile | DatasetItem
 Groups = dict[Category, list[Source]]
 
@@ -37,6 +38,11 @@ class Example(NamedTuple):
     source: Source
     leaf: int
     """A node of the catalog's tree."""
+
+
+class _Part(NamedTuple):
+    train: Groups
+    held_out: Groups
 
 
 @dataclass(frozen=True)
@@ -57,28 +63,31 @@ def read_catalog(
     data: Data,
     held_out_share: float = HELD_OUT_SHARE,
     *,
+    depth: int = 0,
     findings: Findings | None = None,
     leaves: Collection[str] = (),
     size: int | None = None,
 ) -> Catalog:
-    """List and check a folder, a manifest or a dataset. No image is kept, unless it has to be read for its label.
+    """List and check a folder, a manifest, several of those, or a dataset.
 
     Args:
         held_out_share: how much to hold out if the data has no split of its own.
+        depth: how many levels of the tree to keep. 0 is all.
         findings: takes the problems, which are otherwise logged.
         leaves: a trained model's, so that folders that it knows as categories are not read as splits.
         size: of the squares that will be asked for, which saves reading a dataset twice.
     """
-    if not (isinstance(held_out_share, int | float) and 0 <= held_out_share < 1):
-        raise InputError(f"the held-out share must be at least 0 and below 1, not {held_out_share!r}")
     found = findings or Findings()
     try:
-        train, held_out = _read_groups(data, found, [as_category(leaf) for leaf in leaves], size)
-        train, held_out = _on_leaves(train, held_out, found)
+        parts = _read_parts(data, found, [as_category(leaf) for leaf in leaves], size)
+        train, held_out = _on_leaves(_merged(part.train for part in parts), _merged(p.held_out for p in parts), found)
+        held_out = _unseen(held_out, train, found)
+        given = _sources(held_out)
+        unsplit = _merged(part.train for part in parts if given.isdisjoint(_sources(part.held_out)))
+        train, made = _hold_out(train, _sources(unsplit), held_out_share)
+        train, held_out = _merged([train], depth), _merged([held_out, made], depth)
         tree = CategoryTree(train)
         _note_twins(tree, found)
-        given = bool(held_out)
-        train, held_out = (train, _unseen(held_out, train, found)) if given else _hold_out(train, held_out_share)
     finally:
         if findings is None:
             _log_problems(found.problems)
@@ -86,30 +95,58 @@ def read_catalog(
     def examples(groups: Groups) -> list[Example]:
         return [Example(source, leaf) for leaf in tree.leaves for source in groups.get(tree.nodes[leaf], ())]
 
-    return Catalog(tree, examples(train), examples(held_out), given)
+    return Catalog(tree, examples(train), examples(held_out), bool(given))
 
 
-def _read_groups(data: Data, findings: Findings, leaves: list[Category], size: int | None) -> tuple[Groups, Groups]:
-    train: Groups = defaultdict(list)
-    held_out: Groups = defaultdict(list)
-    if not isinstance(data, str | os.PathLike):
+def data_paths(data: Data) -> list[Path]:
+    """The folders and manifests that `data` names, in full. Empty for a dataset."""
+    given = data if isinstance(data, list | tuple) else [data]
+    if not all(isinstance(one, str | os.PathLike) for one in given):
+        return []
+    return [Path(one).expanduser().absolute() for one in given]  # type: ignore[arg-type]
+
+
+def _read_parts(data: Data, findings: Findings, leaves: list[Category], size: int | None) -> list[_Part]:
+    if not (origins := data_paths(data)):
+        part = _Part(defaultdict(list), {})
         for item, category in list_dataset(data, size):
-            train[category].append(item)
-        return train, held_out
-    origin = Path(data).expanduser().absolute()  # files are read later, perhaps from another working folder
-    if not origin.exists():
-        raise InputError(f"{data} does not exist; give a folder with one subfolder for each category, or a manifest")
-    entries = list_folder(origin, findings, leaves) if origin.is_dir() else list_manifest(origin, findings)
-    categories = {entry.category for entry in entries if not entry.held_out}
+            part.train[category].append(item)
+        return [part]
+    listings = {origin: _list(origin, findings, leaves) for origin in origins}
+    categories = {entry.category for entries in listings.values() for entry in entries if not entry.held_out}
     inner = inner_nodes(categories)
     CategoryTree({_leaf_for(category, inner) for category in categories} - inner)  # refuse before the slow part
+    parts = [_checked(entries, origin, findings) for origin, entries in listings.items()]
+    for category in sorted(categories.difference(*(part.train for part in parts)) - inner):
+        findings.problems.append(f"Not a category: no image of {_spelled(category)} can be read")
+    return parts
+
+
+def _list(origin: Path, findings: Findings, leaves: list[Category]) -> list[Entry]:
+    if not origin.exists():
+        raise InputError(f"{origin} does not exist; give a folder with one subfolder for each category, or a manifest")
+    return list_folder(origin, findings, leaves) if origin.is_dir() else list_manifest(origin, findings)
+
+
+def _checked(entries: list[Entry], origin: Path, findings: Findings) -> _Part:
     files = check_files(list(dict.fromkeys(entry.path for entry in entries)), origin, findings)
+    part = _Part(defaultdict(list), defaultdict(list))
     for entry in entries:
         if entry.path in files:
-            (held_out if entry.held_out else train)[entry.category].append(files[entry.path])
-    for category in sorted(categories - train.keys()):
-        findings.problems.append(f"Not a category: no image of {_spelled(category)} can be read")
-    return train, held_out
+            (part.held_out if entry.held_out else part.train)[entry.category].append(files[entry.path])
+    return part
+
+
+def _merged(several: Iterable[Groups], depth: int = 0) -> Groups:
+    merged: Groups = defaultdict(list)
+    for groups in several:
+        for category in sorted(groups):
+            merged[category[: depth or None]] += groups[category]
+    return {category: list(dict.fromkeys(sources)) for category, sources in merged.items()}
+
+
+def _sources(groups: Groups) -> set[Source]:
+    return set().union(*groups.values())
 
 
 def _on_leaves(train: Groups, held_out: Groups, findings: Findings) -> tuple[Groups, Groups]:
@@ -154,19 +191,19 @@ def _note_twins(tree: CategoryTree, findings: Findings) -> None:
 
 
 def _unseen(held_out: Groups, train: Groups, findings: Findings) -> Groups:
-    trained = {source for sources in train.values() for source in sources}
+    trained = _sources(train) if held_out else set()
     if both := sorted({str(source) for sources in held_out.values() for source in sources if source in trained}):
         findings.problems.append(f"Not held out, because they are also listed for training: {listed(both, 10)}")
     return {leaf: [source for source in sources if source not in trained] for leaf, sources in held_out.items()}
 
 
-def _hold_out(groups: Groups, share: float) -> tuple[Groups, Groups]:
+def _hold_out(groups: Groups, candidates: set[Source], share: float) -> tuple[Groups, Groups]:
     """An image's name decides its side, so that adding, removing or refiling images moves no other one."""
     chosen: set[Source] = set()
     for sources in groups.values():
-        names = list(map(_name, sources))
-        namesakes = Counter(names)
-        for source, name in zip(sources, names, strict=True):
+        names = {source: _name(source) for source in sources if source in candidates}
+        namesakes = Counter(names.values())
+        for source, name in names.items():
             key = name if namesakes[name] == 1 else unicodedata.normalize("NFC", "/".join(Path(str(source)).parts[-2:]))
             if int.from_bytes(hashlib.sha256(os.fsencode(key)).digest()[:4]) < share * 2**32:
                 chosen.add(source)

@@ -10,8 +10,8 @@ from nvidia.dali.types import DALIDataType, DALIInterpType
 from torch import Tensor
 
 from hitfast.data.checking import JPEG_END, ImageFile
+from hitfast.data.workers import BATCH
 
-BATCH = 64
 _MOST_PIXELS = 2**25  # DALI decodes at full size; a larger file is left to Pillow, which decodes a fraction
 _PIXELS_A_RUN = 2**27
 # By EXIF orientation: whether to swap rows with columns, and the axes to reverse after that.

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from hitfast.console import tracked
 from hitfast.data.catalog import Example, Source
-from hitfast.data.workers import in_order, thread_count
+from hitfast.data.workers import BATCH, started_ahead, thread_count
 from hitfast.errors import InputError, listed, printable
 
 LOADERS = ("auto", "dali", "pillow")
-BATCHES_AT_ONCE = 3
-_BATCH = 64
+_BATCHES_AT_ONCE = 3
 _CPU = torch.device("cpu")
 _log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ class Decoder:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self._size, self._device = size, device
-        self._batches = ThreadPoolExecutor(BATCHES_AT_ONCE, "hitfast-batches")
+        self._batches = ThreadPoolExecutor(_BATCHES_AT_ONCE, "hitfast-batches")
         self._images = ThreadPoolExecutor(thread_count(), "hitfast-pillow")
         self._own = threading.local()
         self._dali: Any = _choose_dali(loader, device)
@@ -86,7 +85,7 @@ class Decoder:
         """This thread's, or None if DALI cannot start, as under a driver that is older than it."""
         if not hasattr(self._own, "pipeline"):
             try:
-                self._own.pipeline = dali.JpegPipeline(self._size, device, max(1, thread_count() // BATCHES_AT_ONCE))
+                self._own.pipeline = dali.JpegPipeline(self._size, device, max(1, thread_count() // _BATCHES_AT_ONCE))
             except RuntimeError as error:
                 if self._dali:
                     self._dali = _do_without_dali(error, self._insists)
@@ -105,11 +104,11 @@ def square_batches(
     examples: Sequence[Example], size: int, device: torch.device = _CPU, loader: str = "auto"
 ) -> Iterator[tuple[Tensor, list[Example]]]:
     """Squares [up to 64, size, size, 3] on `device`, with their examples. An unreadable one is named and left out."""
-    batches = [examples[i : i + _BATCH] for i in range(0, len(examples), _BATCH)]
+    batches = [examples[i : i + BATCH] for i in range(0, len(examples), BATCH)]
     with closing(Decoder(size, device, loader)) as decoder:
-        results = in_order((decoder.submit([source for source, _ in batch]) for batch in batches), BATCHES_AT_ONCE)
-        for squares, batch in zip(results, batches, strict=True):
-            pixels, failures = taken(squares, device)
+        tasks = (decoder.submit([source for source, _ in batch]) for batch in batches)
+        for task, batch in zip(started_ahead(tasks, _BATCHES_AT_ONCE), batches, strict=True):
+            pixels, failures = taken(task.result(), device)
             for error in failures.values():
                 report_skipped(error)
             if good := [row for row in range(len(batch)) if row not in failures]:
@@ -123,7 +122,7 @@ def read_squares(
     pixels = torch.empty(len(examples), size, size, 3, dtype=torch.uint8, device=device)
     leaves: list[int] = []
     batches = square_batches(examples, size, device, loader)
-    for squares, read in tracked(batches, -(-len(examples) // _BATCH), "Reading images"):
+    for squares, read in tracked(batches, -(-len(examples) // BATCH), "Reading images"):
         pixels[len(leaves) : len(leaves) + len(read)] = squares
         leaves += [leaf for _, leaf in read]
     return pixels[: len(leaves)], torch.tensor(leaves, dtype=torch.long, device=device)

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +13,8 @@ import torch
 T = TypeVar("T")
 U = TypeVar("U")
 
+BATCH = 64
+"""Images that are decoded together."""
 _MOST_THREADS = 12  # more only queue for the GIL
 _MEMORY_SHARE = 0.25
 
@@ -23,15 +25,14 @@ def thread_count() -> int:
     return max(1, min(cores // _local_processes(), _MOST_THREADS))
 
 
-def in_order(futures: Iterable[Future[U]], ahead: int) -> Iterator[U]:
-    """The results, taking from `futures` only so far ahead. `Executor.map` would hold them all."""
-    started: deque[Future[U]] = deque()
-    for future in futures:
-        started.append(future)
+def started_ahead(tasks: Iterable[T], ahead: int) -> Iterator[T]:
+    """For tasks that start as they are drawn. `Executor.map` would start them all, and hold all their results."""
+    started: deque[T] = deque()
+    for task in tasks:
+        started.append(task)
         if len(started) > ahead:
-            yield started.popleft().result()
-    while started:
-        yield started.popleft().result()
+            yield started.popleft()
+    yield from started
 
 
 def in_threads(function: Callable[[T], U], items: list[T]) -> Iterator[U]:
@@ -40,8 +41,8 @@ def in_threads(function: Callable[[T], U], items: list[T]) -> Iterator[U]:
     size = max(1, min(len(items) // (4 * threads), 32))
     with ThreadPoolExecutor(threads) as pool:
         tasks = (pool.submit(list, map(function, items[i : i + size])) for i in range(0, len(items), size))
-        for results in in_order(tasks, 2 * threads):
-            yield from results
+        for task in started_ahead(tasks, 2 * threads):
+            yield from task.result()
 
 
 def fits(count: int, size: int, device: torch.device) -> bool:

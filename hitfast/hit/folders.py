@@ -38,7 +38,8 @@ class FileTranslation:
         styles = model.choose_styles(*self._choice)
         self._shared_styles: Tensor | None = styles if like or seed is not None else None
         label = f"like-{like.stem}" if like else model.tree.label(model.tree.find(to or ""))
-        self._jobs = plan_results(inputs, out, label, n, protected=[like] if like else [], overwrite=overwrite)
+        protected = [like] if like else []
+        self._jobs = plan_results(inputs, out, label, len(styles), protected=protected, overwrite=overwrite)
 
     def __len__(self) -> int:
         return len(self._jobs)

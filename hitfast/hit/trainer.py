@@ -1,7 +1,6 @@
 """Training HIT: its networks and its one step, on the shared engine."""
 
 import copy
-import logging
 import os
 from collections.abc import Hashable
 from pathlib import Path
@@ -11,35 +10,42 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hitfast.data.batches import Batches
+from hitfast.data.catalog import Data, data_paths, read_catalog
+from hitfast.data.datasets import spread
+from hitfast.data.decoder import read_squares
+from hitfast.data.files import Findings
 from hitfast.data.images import from_pixels, to_images
-from hitfast.data.photos import Data, Sampler, load_photos, spread
-from hitfast.errors import InputError, listed
+from hitfast.errors import InputError
 from hitfast.hit.backbone import Backbone, load_backbone
 from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics
 from hitfast.hit.step import Step
+from hitfast.training import resuming
 from hitfast.training.config import read_settings
 from hitfast.training.devices import placed
 from hitfast.training.sheets import contact_sheet
 from hitfast.training.trainer import Trainer
 
+_SHEET_ROWS = 6
 _SHEET_BRANCHES = 3
 _SHEET_LEAVES = 8
-_log = logging.getLogger(__name__)
 
 
 class HITTrainer(Trainer[HITConfig, HIT]):
     """Trains a model that translates among the categories of a tree.
 
     Args:
-        data: a folder with a subfolder for each category, nested to any depth, or a dataset of
-            (image, category path). A resumed run remembers its folder.
+        data: a folder with a subfolder for each category, nested to any depth; a manifest; a list of those; or a
+            dataset of (image, category path). A resumed run remembers its folders and manifests.
         out: the run folder.
         config: a TOML or JSON file of settings.
         device: by default a GPU if there is one.
         compile: True compiles the networks too, and False compiles nothing.
+        loader: "dali" or "pillow". By default DALI decodes for a GPU if it is installed.
+        stream: decode each batch as it is drawn, even if the set would fit on the device.
         resume: continue the run in `out`, with its settings.
         overwrite: replace the run in `out`.
         **settings: `recipe`, `size`, `batch_size`, `seed`, `backbone` or any other field of `HITConfig`.
@@ -54,6 +60,8 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         config: str | os.PathLike[str] | None = None,
         device: str | torch.device | None = None,
         compile: bool | None = None,
+        loader: str = "auto",
+        stream: bool = False,
         resume: bool = False,
         overwrite: bool = False,
         **settings: Any,
@@ -77,24 +85,45 @@ class HITTrainer(Trainer[HITConfig, HIT]):
             data = self._resumed["data"]
         if data is None:
             raise InputError("give the data to train on: a folder with one subfolder for each category")
-        photos = load_photos(data, self.config.size, self.device)
-        self.tree, self.image_count, self._previews = photos.tree, len(photos.leaves), photos.previews
-        self._check_same_data()
-        self._sampler = Sampler(photos, self.config.balance_leaves, self.device)
-        self._build()
-        folder = str(Path(data).expanduser().resolve()) if isinstance(data, str | os.PathLike) else None
-        facts = {"data": folder, "images": self.image_count, "leaves": self.tree.leaf_paths}
-        self._begin({"model": "hit", **facts, "backbone_digest": self._backbone_digest})
+        with self._memory_remedy():
+            self._read_data(data, loader, stream)
+            self._build()
+        paths = [str(path.resolve() if path.is_dir() else path) for path in data_paths(data)]
+        facts = {"data": paths[0] if len(paths) == 1 else paths or None, "leaves": self.tree.leaf_paths}
+        images = {"images": self.image_count, "images_digest": self.catalog.digest()}
+        self._begin({"model": "hit", **facts, **images, "backbone_digest": self._backbone_digest})
 
-    def _check_same_data(self) -> None:
-        if not self._resumed:
-            return
-        if changed := sorted(set(self._resumed["leaves"]) ^ set(self.tree.leaf_paths)):
-            raise InputError(f"a resumed run keeps its categories, but these were added or removed: {listed(changed)}")
-        if self._resumed["images"] != self.image_count:
-            _log.warning(
-                "The run began with %d images, and goes on with %d.", self._resumed["images"], self.image_count
-            )
+    def _read_data(self, data: Data, loader: str, stream: bool) -> None:
+        config, trained = self.config, self._resumed["leaves"] if self._resumed else []
+        self.catalog = catalog = read_catalog(
+            data,
+            config.held_out,
+            depth=config.depth,
+            findings=None if self.world.leads else Findings(),  # one process reports
+            leaves=trained,
+            size=None if stream else config.size,
+        )
+        self.tree, self.image_count = catalog.tree, len(catalog.train)
+        if self._resumed:
+            resuming.check_leaves(trained, self.tree.leaf_paths)
+        self.batches = Batches(
+            catalog.train,
+            config.size,
+            config.batch_size,
+            self.device,
+            seed=(config.seed, self.world.rank),
+            parts=config.accumulate,
+            balanced=config.balance_leaves,
+            emphasis=self._emphasis(),
+            loader=loader,
+            stream=stream,
+        )
+        shown = catalog.held_out or catalog.train
+        self._previews, _ = read_squares([shown[i] for i in spread(len(shown), _SHEET_ROWS)], config.size)
+
+    def _emphasis(self) -> Tensor | None:
+        """By node, a factor on how often it is drawn, as a source and as a target."""
+        return None
 
     def _load_backbone(self) -> Backbone | None:
         source = self._moved_backbone or self.config.backbone
@@ -108,7 +137,7 @@ class HITTrainer(Trainer[HITConfig, HIT]):
 
     def _build(self) -> None:
         config, device = self.config, self.device
-        hierarchy = Hierarchy(self.tree).to(device)
+        hierarchy = Hierarchy(self.tree, self._emphasis()).to(device)
         with self._seeded():
             backbone = self._load_backbone()
             self._trained = placed(HIT(config, self.tree), device)
@@ -129,7 +158,7 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         return self.config.r1_gamma > 0 and step % self.config.r1_every == 0
 
     def _update(self, kind: Hashable) -> dict[str, Tensor]:
-        return self._step(*self._sampler.draw(self.config.batch_size, self.rng), with_r1=bool(kind))
+        return self._step(*self.batches.current(self.rng), with_r1=bool(kind))
 
     def model(self) -> HIT:
         return copy.deepcopy(self._result).requires_grad_(True).eval()

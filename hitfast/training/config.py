@@ -24,7 +24,10 @@ class Config:
 
     size: int = setting(128, 32, 1024)
     batch_size: int = setting(32, 1)
+    accumulate: int = setting(1, 1)
     seed: int = setting(0, 0, 2**63 - 1)
+    held_out: float = setting(0.0, 0, 0.9)  # as older files did; a new run gets `catalog.HELD_OUT_SHARE`
+    depth: int = 0
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     lr_halving_steps: int = 0
 

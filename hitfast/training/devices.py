@@ -1,6 +1,8 @@
 """Choosing the device and the precision to compute in."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -9,6 +11,10 @@ from torch import nn
 from hitfast.errors import InputError, listed
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class OutOfMemory(InputError, torch.OutOfMemoryError):
+    """With the remedy."""
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -35,6 +41,16 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """By default bfloat16 on the GPUs that have it in hardware, and float32 elsewhere."""
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16) else torch.float32
+
+
+@contextmanager
+def out_of_memory_remedy(device: torch.device, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise OutOfMemory(f"{device} is out of memory; {remedy}") from error
 
 
 def placed(module: ModuleT, device: torch.device) -> ModuleT:

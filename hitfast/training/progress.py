@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from hitfast.console import console
 
 _PLAIN_LINE_SECONDS = 30
+_NOTABLE_WAIT = 0.02
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Status:
     """Of this call to `fit`."""
     seconds_left: float
     losses: dict[str, float]
+    data_wait: float
+    """The share of the time since the last status that the device stood idle for a batch."""
 
 
 class ProgressBar:
@@ -49,6 +52,8 @@ class ProgressBar:
     def show(self, status: Status) -> None:
         left = datetime.timedelta(seconds=round(status.seconds_left))
         text = f"step {status.step:,}  {status.images_per_second:,.1f} images/s  {left} left"
+        if status.data_wait >= _NOTABLE_WAIT:
+            text += f"  {status.data_wait:.0%} waiting for data"
         self._bar.update(self._task, completed=status.fraction, description=text)
         if status.seconds >= self._next_line:
             console.print(text)

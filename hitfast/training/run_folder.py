@@ -22,12 +22,14 @@ class RunFolder:
         self.path = path
         self.config = path / "config.json"
         self.model = path / MODEL_FILE
+        self.best = path / "best.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
         self.log = path / "log.jsonl"
         self.samples = path / "samples"
         self._lock = FileLock(path / ".lock", timeout=0)
         self._last_seen = self._fingerprint()
-        self._reserved: Mapping[str, Any] | None = None
+        self._description: Mapping[str, Any] | None = None
+        self._is_new = False
 
     def check_unused(self, overwrite: bool) -> None:
         """Raise unless a new run may start here. Changes nothing."""
@@ -46,18 +48,24 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self.writing():
             (self.path / RUN_MARKER).touch()
-        self._reserved = description
+        self._description, self._is_new = description, True
+
+    def revise(self, description: Mapping[str, Any]) -> None:
+        """What has changed about a resumed run, for `begin` to store."""
+        self._description = description
 
     def begin(self) -> None:
-        """Before a new run's first write: remove the files of an earlier run, and no others."""
-        if self._reserved is None:
-            return
-        earlier = [*self.path.glob("events.out.tfevents.*"), *self.samples.glob("step-*.png")]
-        for file in (self.checkpoint, self.model, self.log, *earlier):
-            file.unlink(missing_ok=True)
-        storage.write_json(self.config, "run", self._reserved)
-        self.log.write_text(json.dumps(storage.stamped("log", {})) + "\n")
-        self._reserved = None
+        """Before the first write. A new run removes the files of an earlier one, and no others."""
+        if self._is_new:
+            earlier = [*self.path.glob("events.out.tfevents.*"), *self.samples.glob("step-*.png")]
+            plots = [self.path / "plots" / f"{name}.png" for name in ("gaussians", "divergences", "losses", "levels")]
+            for file in (self.checkpoint, self.model, self.best, self.log, *earlier, *plots):
+                file.unlink(missing_ok=True)
+        if not self.log.exists():
+            storage.write_atomically(self.log, json.dumps(storage.stamped("log", {})).encode() + b"\n")
+        if self._description:
+            storage.write_json(self.config, "run", self._description)
+        self._description, self._is_new = None, False
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -93,10 +101,8 @@ class Log:
         from torch.utils.tensorboard import SummaryWriter  # slow to import
 
         run.begin()
-        if run.log.exists():
-            whole = [line for line in run.log.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
-            kept = [line for line in whole if json.loads(line).get("step", 0) <= step]
-            storage.write_atomically(run.log, b"".join(kept))
+        kept = [line + b"\n" for line in run.log.read_bytes().splitlines() if _step_of(line) <= step]
+        storage.write_atomically(run.log, b"".join(kept))
         self._lines = run.log.open("a", buffering=1)
         self._events = SummaryWriter(run.path, purge_step=step + 1, flush_secs=10)
 
@@ -109,3 +115,11 @@ class Log:
     def close(self) -> None:
         self._events.close()
         self._lines.close()
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that a crash has torn."""
+    try:
+        return json.loads(line).get("step", 0)
+    except (ValueError, AttributeError):
+        return math.inf

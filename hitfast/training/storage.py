@@ -2,11 +2,13 @@
 
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
@@ -17,6 +19,20 @@ FORMAT_VERSION = 1
 _HEADER_KEY = "hitfast"
 
 Header = dict[str, Any]
+
+
+class _Fields(dict[str, Any]):
+    """A header as it was read, in which a missing field is the file's fault."""
+
+    def __init__(self, fields: Header, path: Path) -> None:
+        super().__init__(fields)
+        self._path = path
+
+    def __missing__(self, name: str) -> Any:
+        raise InputError(f"{self._path} is damaged: it has no {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Fields, (dict(self), self._path)
 
 
 def stamped(kind: str, fields: Mapping[str, Any]) -> Header:
@@ -49,13 +65,25 @@ def read_json(path: Path, kind: str) -> Header:
 
 def write_tensors(path: Path, kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     plain = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
-    write_atomically(path, save(plain, {_HEADER_KEY: json.dumps(stamped(kind, fields))}))
+    header = stamped(kind, {**fields, "crc32": _checksum(plain)})
+    write_atomically(path, save(plain, {_HEADER_KEY: json.dumps(header)}))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[Header, dict[str, Tensor]]:
     with _reading(path, kind), safe_open(path, "pt") as file:
         header = _checked(json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}")), path, kind)
-        return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+    if "crc32" in header and header["crc32"] != _checksum(tensors):
+        raise InputError(f"{path} is damaged: its tensors do not match their checksum")
+    return header, tensors
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    """safetensors notices a file that is cut short, but not one whose values have changed."""
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+    return value
 
 
 @contextmanager
@@ -76,7 +104,7 @@ def _checked(header: object, path: Path, kind: str) -> Header:
             f"{path} has format version {header.get('version')}, and this hitfast reads version {FORMAT_VERSION}; "
             "upgrade hitfast"
         )
-    return header
+    return _Fields(header, path)
 
 
 def restore(module: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:

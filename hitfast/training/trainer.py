@@ -5,21 +5,25 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from hitfast.data.batches import Batches
+from hitfast.data.catalog import HELD_OUT_SHARE
 from hitfast.errors import InputError, TrainingDiverged, listed
-from hitfast.training import storage
+from hitfast.training import resuming, storage
 from hitfast.training.compiling import Compiler
 from hitfast.training.config import Config
-from hitfast.training.devices import choose_device, choose_dtype
+from hitfast.training.devices import choose_device, choose_dtype, out_of_memory_remedy
+from hitfast.training.distributed import GradientPool, World, own_device
 from hitfast.training.graphs import StepRunner
 from hitfast.training.interrupts import deferred_interrupts
 from hitfast.training.optimizer import Adam
@@ -38,8 +42,21 @@ _CHECKPOINT_SECONDS = 120
 _MOST_SKIPPED = 20
 
 
+class _Part(NamedTuple):
+    """A step's work on one batch."""
+
+    kind: Hashable
+    holds: bool
+    """Whether it leaves the update to a later batch."""
+
+
 class Trainer(ABC, Generic[ConfigT, ModelT]):
-    """A subclass calls `__init__`, builds its networks and optimizers into `state`, and then calls `_begin`."""
+    """A subclass calls `__init__`, sets `batches`, builds its networks and optimizers into `state`, and calls `_begin`.
+
+    Under torchrun every process makes the same calls, and only the one that `world.leads` touches the run folder.
+    """
+
+    batches: Batches
 
     def __init__(
         self,
@@ -54,12 +71,17 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     ) -> None:
         if resume and overwrite:
             raise InputError("pass either --resume or --overwrite, not both")
-        self.device = choose_device(device)
+        self.device = choose_device(own_device(device))
+        self.world = World.join(self.device)
         self.run = RunFolder(Path(out).expanduser())
-        self._resumed = self._read_resumed(settings) if resume else None
-        if not resume:
-            self.run.check_unused(overwrite)
-        self.config = configure(self._resumed["settings"] if self._resumed else settings, self.device.type)
+        self._resumed = self.world.from_leader(lambda: resuming.read_description(self.run)) if resume else None
+        if self._resumed:
+            stored = dataclasses.asdict(configure(self._resumed["settings"], self.device.type))
+            resuming.check_settings(self.run, stored, settings)
+        else:
+            self.world.from_leader(lambda: self.run.check_unused(overwrite))
+            stored = {"held_out": HELD_OUT_SHARE}
+        self.config = configure({**stored, **settings}, self.device.type)
         self.dtype = choose_dtype(self.config.precision, self.device)
         self.compiler = Compiler.choose(compile, self.device)
         self.rng = torch.Generator(self.device).manual_seed(self.config.seed)
@@ -67,11 +89,14 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         self.steps = 0
         self.seconds = 0.0
         self._losses: dict[str, Tensor] = {}
-        self._runner = StepRunner(self._update_and_record, self.rng)
+        self._log: Log | None = None
+        self._stopping, self._skipping = False, False
+        self._drop_graphs()
+        self.world.before_leaving(self._drop_graphs)
 
     @abstractmethod
     def _update(self, kind: Hashable) -> dict[str, Tensor]:
-        """Take one step, under the rules of `StepRunner`, and return its losses."""
+        """Train on `batches.current`, under the rules of `StepRunner`, and return the losses."""
 
     def _kind_of_step(self, step: int) -> Hashable:
         """Steps that run different kernels are of different kinds."""
@@ -91,6 +116,8 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     def step(self) -> dict[str, Tensor]:
         """One update. Returns the latest value of each loss, without waiting for the device."""
         self._advance()
+        if self.batches.lost:
+            raise self.batches.lost
         return dict(zip(self._losses, torch.stack(list(self._losses.values())), strict=True))
 
     def fit(
@@ -106,23 +133,34 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             minutes: training time for this call, not counting start-up and saving.
             steps: the run's total, counting earlier calls and resumed steps. With both, the first reached ends it.
             callbacks: each gets a `Status` about twice a second, and may raise `StopIteration` to finish early.
+                Under torchrun they run in the first process only.
             progress: show a bar.
         """
         check_limits(minutes, steps)
         budget = 60 * minutes if minutes is not None else 60 * DEFAULT_MINUTES if steps is None else math.inf
-        with deferred_interrupts() as interrupted, self.run.writing(), ProgressBar(progress) as bar:
+        self._stopping = False
+        with deferred_interrupts() as interrupted, self.world.together(), ExitStack() as held:
+            self.world.from_leader(lambda: held.enter_context(self.run.writing()))
             first_step, statuses = self.steps, self._train(budget, math.inf if steps is None else steps, interrupted)
+            bar = held.enter_context(ProgressBar(progress and self.world.leads))
             # Nothing is written before a step has worked, so a run that cannot train replaces no earlier one.
-            if first := next(statuses, None):
-                with closing(Log(self.run, first_step)) as log:
-                    self._follow(chain([first], statuses), bar, log, callbacks)
-            if self.steps:
+            if (first := next(statuses, None)) and self.world.leads:
+                self._log = held.enter_context(closing(Log(self.run, first_step)))
+                held.callback(setattr, self, "_log", None)
+                self._follow(chain([first], statuses), bar, callbacks)
+            for _ in statuses:  # the other processes only train
+                pass
+            if self.steps and self.world.leads:
                 self.save()
                 self.run.save_sheet(self.sample_sheet(), self.steps)
+        if self.batches.lost:
+            raise InputError(f"{self.batches.lost}; the run is saved, and continues with --resume")
         return self.model()
 
     def save(self) -> None:
         """Write the checkpoint and the model. `fit` does so by itself."""
+        if not self.world.leads:
+            return
         position = {"step": self.steps, "seconds": self.seconds}
         tensors = self.state.state_dict() | {f"rng.{self.device.type}": self.rng.get_state()}
         with self.run.writing():
@@ -130,17 +168,27 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             storage.write_tensors(self.run.checkpoint, "checkpoint", position, tensors)
             self._save_model(self.run.model)
 
+    def record(self, scalars: Mapping[str, float]) -> None:
+        """For callbacks: add numbers to the log and to TensorBoard, at the current step."""
+        if not self._log:
+            raise RuntimeError("the log is open only during fit")
+        self._log.write(self.steps, scalars)
+
     def _train(self, budget: float, last_step: float, interrupted: Callable[[], bool]) -> Iterator[Status]:
-        """Steps in bursts, with the only wait for the device at the end of each."""
+        """Steps in bursts, with the only wait for the device at the end of each. All processes take the same steps."""
         first_step, spent, burst = self.steps, 0.0, 1
-        while self.steps < last_step and spent < budget and not interrupted():
+        images = self.config.batch_size * self.config.accumulate * self.world.size
+        while self.steps < last_step and spent < budget:
+            starved = self.steps > first_step and self.batches.lost is not None
+            if self.world.most(interrupted() or self._stopping or starved)[0]:
+                return
             started, before = perf_counter(), self.steps
             warm = self._next_is_warm()
             self._advance()
-            while warm and self.steps < min(before + burst, last_step) and self._next_is_warm() and not interrupted():
+            while warm and self.steps < min(before + burst, last_step) and self._next_is_warm():
                 self._advance()
             losses = self._read_losses()
-            elapsed = perf_counter() - started
+            elapsed, waited = self.world.most(perf_counter() - started, self.batches.seconds_waited())
             pace = elapsed / (self.steps - before)
             if warm:
                 spent += elapsed
@@ -148,42 +196,63 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
                 burst = max(1, round(min(_REPORT_SECONDS, budget - spent) / pace))
             left = max(0, min(budget - spent, (last_step - self.steps) * pace))
             fraction = min(1, max(spent / budget, (self.steps - first_step) / (last_step - first_step)))
-            yield Status(self.steps, self.seconds, self.config.batch_size / pace, fraction, left, losses)
+            yield Status(self.steps, self.seconds, images / pace, fraction, left, losses, waited / elapsed)
 
-    def _follow(self, statuses: Iterator[Status], bar: ProgressBar, log: Log, callbacks: Sequence[Callback]) -> None:
+    def _follow(self, statuses: Iterator[Status], bar: ProgressBar, callbacks: Sequence[Callback]) -> None:
         next_sheet, next_save = self.seconds + _FIRST_SHEET_SECONDS, self.seconds + _CHECKPOINT_SECONDS
         for status in statuses:
             bar.show(status)
-            speed = {"seconds": status.seconds, "images_per_second": status.images_per_second}
-            log.write(self.steps, speed | status.losses)
-            if self.seconds >= next_sheet:
-                self.run.save_sheet(self.sample_sheet(), self.steps)
-                next_sheet = self.seconds + min(max(self.seconds / 4, _FIRST_SHEET_SECONDS), _LONGEST_SHEET_SECONDS)
-            if self.seconds >= next_save:
+            speed = {name: getattr(status, name) for name in ("seconds", "images_per_second", "data_wait")}
+            self.record(speed | status.losses)
+            if self.seconds >= next_save and not self._skipping:  # the last good checkpoint outlives a divergence
                 self.save()
                 next_save = self.seconds + _CHECKPOINT_SECONDS
             try:
+                if self.seconds >= next_sheet:
+                    self.run.save_sheet(self.sample_sheet(), self.steps)
+                    next_sheet = self.seconds + min(max(self.seconds / 4, _FIRST_SHEET_SECONDS), _LONGEST_SHEET_SECONDS)
                 for callback in callbacks:
                     callback(status)
             except StopIteration:
-                return
+                self._stopping = True
             except Exception:
-                self.save()  # a callback's fault should not cost the steps since the last checkpoint
+                self.save()  # a fault outside the step should not cost the steps since the last checkpoint
                 raise
 
+    def _parts_of_next_step(self) -> list[_Part]:
+        kind, count = self._kind_of_step(self.steps), self.config.accumulate
+        return [_Part(kind, holds=i < count - 1) for i in range(count)]
+
     def _next_is_warm(self) -> bool:
-        return self._runner.is_warm(self._kind_of_step(self.steps))
+        return all(map(self._runner.is_warm, self._parts_of_next_step()))
 
     def _advance(self) -> None:
         if halving := self.config.lr_halving_steps:
             for optimizer in self._optimizers():
                 optimizer.scale_rates(0.5 ** (self.steps // halving))
-        with torch.enable_grad():
-            self._runner(self._kind_of_step(self.steps))
+        if self.world.size > 1:  # so that a checkpoint needs no process's random state, and fits any number of them
+            entropy = np.random.SeedSequence([self.config.seed, self.world.rank, self.steps])
+            self.rng.manual_seed(int(entropy.generate_state(1, np.uint64)[0] >> 1))
+        with torch.enable_grad(), self._memory_remedy():
+            for i, part in enumerate(self._parts_of_next_step()):
+                # A capture fails if another thread uses the GPU meanwhile.
+                self.batches.load(self.steps, i, alone=not self._runner.is_warm(part))
+                self._runner(part)
         self.steps += 1
 
-    def _update_and_record(self, kind: Hashable) -> None:
-        losses = {name: loss.detach() for name, loss in self._update(kind).items()}
+    def _memory_remedy(self) -> AbstractContextManager[None]:
+        batch, parts = self.config.batch_size, self.config.accumulate
+        halving = f"--batch-size {batch // 2} --accumulate {2 * parts}, --stream or " if batch > 1 else "--stream or "
+        return out_of_memory_remedy(self.device, f"train with {halving}a smaller --size")
+
+    def _drop_graphs(self) -> None:
+        self._runner = StepRunner(self._update_and_record, self.rng)
+
+    def _update_and_record(self, part: Hashable) -> None:
+        assert isinstance(part, _Part)
+        for optimizer in self._optimizers():
+            optimizer.pool.holding = part.holds
+        losses = {name: loss.detach() for name, loss in self._update(part.kind).items()}
         for name, loss in losses.items():
             if name not in self._losses:
                 self._losses[name] = torch.empty_like(loss)
@@ -193,6 +262,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         skipped = torch.stack([optimizer.skipped for optimizer in self._optimizers()]).max()
         *values, most_skipped = torch.stack([*self._losses.values(), skipped]).tolist()
         losses = dict(zip(self._losses, values, strict=True))
+        self._skipping = most_skipped > 0
         if most_skipped >= _MOST_SKIPPED:
             culprits = listed([name for name, value in losses.items() if not math.isfinite(value)]) or "none"
             raise TrainingDiverged(
@@ -211,30 +281,29 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             torch.default_generator.manual_seed(self.config.seed)
             yield
 
-    def _read_resumed(self, settings: Mapping[str, Any]) -> storage.Header:
-        if not self.run.checkpoint.is_file():
-            raise InputError(f"{self.run.path} has no checkpoint to resume from; leave out --resume to start a run")
-        description = storage.read_json(self.run.config, "run")
-        stored = description["settings"]
-        changed = [
-            f"{name} is {stored.get(name)!r}, not {new!r}" for name, new in settings.items() if new != stored.get(name)
-        ]
-        if changed:
-            raise InputError(f"a resumed run keeps its settings, and in {self.run.path} {'; '.join(changed)}")
-        return description
-
-    def _begin(self, description: Mapping[str, Any]) -> None:
+    def _begin(self, facts: Mapping[str, Any]) -> None:
         """Restore the checkpoint, or claim the folder. Called last, so that a bad argument costs no earlier run."""
+        settings = dataclasses.asdict(self.config)
+        self.world.require_same(settings=settings, categories=facts.get("leaves"))
+        description = {**facts, "processes": self.world.size, "settings": settings}
+        self.steps, self.seconds = self.world.from_leader(lambda: self._open_run(description))
+        self.world.copy_leaders(self.state.state_dict().values())
+        for optimizer in self._optimizers():
+            optimizer.pool = GradientPool(self.world, self.config.accumulate)
+
+    def _open_run(self, description: Mapping[str, Any]) -> tuple[int, float]:
         if not self._resumed:
-            self.run.reserve({**description, "settings": dataclasses.asdict(self.config)})
-            return
+            self.run.reserve(description)
+            return self.steps, self.seconds
         position, tensors = storage.read_tensors(self.run.checkpoint, "checkpoint")
-        self.steps, self.seconds = position["step"], position["seconds"]
         if (random_state := tensors.get(f"rng.{self.device.type}")) is not None:
             self.rng.set_state(random_state)
         else:  # saved on another kind of device; a new seed keeps the first batches from coming round again
-            self.rng.manual_seed(self.config.seed + self.steps)
+            self.rng.manual_seed(self.config.seed + position["step"])
         storage.restore(self.state, {k: v for k, v in tensors.items() if not k.startswith("rng.")}, self.run.checkpoint)
+        resuming.report_changes(self._resumed, description)
+        self.run.revise({**self._resumed, **description})
+        return position["step"], position["seconds"]
 
 
 def check_limits(minutes: float | None, steps: int | None) -> None:

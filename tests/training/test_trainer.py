@@ -5,13 +5,13 @@ import signal
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hitfast
 from hitfast import HITTrainer, InputError, ops
 from hitfast.errors import TrainingDiverged
 from hitfast.training import trainer as engine
 from tests import tiny
-from tests.training.recorded_graph import RecordedGraph
 
 RECIPES = pytest.mark.parametrize("recipe", [tiny.FAST, tiny.PAPER], ids=["fast", "paper"])
 
@@ -161,10 +161,16 @@ def test_resuming_drops_log_lines_that_the_checkpoint_does_not_cover(tmp_path):
 
 def test_no_padded_pool_is_channels_last(tmp_path):
     """Its gradient would be silently wrong on CUDA in torch 2.11 (pytorch/pytorch#188344)."""
-    trainer = tiny.trainer(tmp_path, tiny.PAPER)
-    with RecordedGraph() as step:
+    trainer, pools = tiny.trainer(tmp_path, tiny.PAPER), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
+            if func is torch.ops.aten.avg_pool2d_backward.default:
+                pools.append(args)
+            return func(*args, **kwargs or {})
+
+    with Watch():
         trainer.step()
-    pools = [args for func, args, *_ in step.calls if func is torch.ops.aten.avg_pool2d_backward.default]
     assert {x.is_contiguous() for _, x, _, _, padding, *_ in pools if any(padding)} == {True}
 
 

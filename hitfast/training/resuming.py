@@ -1,0 +1,45 @@
+"""What may change between the parts of a run, and what the user is told about it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from hitfast.errors import InputError, listed, printable
+from hitfast.training import storage
+from hitfast.training.run_folder import RunFolder
+
+_FREE_SETTINGS = ("batch_size", "accumulate")  # another machine may need others
+_log = logging.getLogger(__name__)
+
+
+def read_description(run: RunFolder) -> storage.Header:
+    if not run.checkpoint.is_file():
+        raise InputError(f"{run.path} has no checkpoint to resume from; leave out --resume to start a run")
+    return storage.read_json(run.config, "run")
+
+
+def check_settings(run: RunFolder, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    changed = [
+        f"{name} is {stored[name]!r}, not {new!r}"
+        for name, new in given.items()
+        if name not in _FREE_SETTINGS and stored.get(name, new) != new
+    ]
+    if changed:
+        raise InputError(f"a resumed run keeps its settings, and in {run.path} {'; '.join(changed)}")
+
+
+def check_leaves(stored: list[str], found: list[str]) -> None:
+    """Node numbers follow from the leaves."""
+    if changed := sorted(set(stored) ^ set(found)):
+        raise InputError(f"a resumed run keeps its categories, but these were added or removed: {listed(changed)}")
+
+
+def report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    before, now = ({"processes": 1, "accumulate": 1, **facts, **facts["settings"]} for facts in (before, now))
+    for name in ("data", "images", "processes", *_FREE_SETTINGS):
+        if before.get(name) != now.get(name):
+            change = f"{name}, from {before.get(name)} to {now.get(name)}"
+            _log.warning("Changed since the last save: %s.", printable(change))
+    digest = now.get("images_digest")
+    if before.get("images") == now.get("images") and before.get("images_digest", digest) != digest:
+        _log.warning("Changed since the last save: some images were renamed, refiled or replaced by others.")
