@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hitfast.console import tracked
-from hitfast.data.catalog import Data
+from hitfast.data.catalog import Catalog, Data
 from hitfast.data.images import from_pixels
 from hitfast.errors import InputError, listed
 from hitfast.metrics import scores
@@ -41,7 +41,7 @@ class Evaluator:
     def __init__(
         self,
         model: "HIT",
-        data: Data,
+        data: Data | Catalog,
         *,
         samples: int = SAMPLES,
         seed: int = 0,

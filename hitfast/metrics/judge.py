@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hitfast.console import tracked
-from hitfast.data.catalog import Data, Example
+from hitfast.data.catalog import Catalog, Data, Example
 from hitfast.data.datasets import spread
 from hitfast.data.decoder import square_batches
 from hitfast.data.tree import CategoryTree
@@ -16,7 +16,7 @@ from hitfast.errors import InputError
 from hitfast.metrics import scores
 from hitfast.metrics.cache import FeatureCache
 from hitfast.metrics.networks import Dino, FeatureNetwork, Inception
-from hitfast.metrics.photographs import first_of_each_leaf, split
+from hitfast.metrics.photographs import of_each_leaf, split
 from hitfast.training.devices import placed
 
 Features = dict[str, Tensor]
@@ -40,7 +40,7 @@ class Judge:
 
     def __init__(
         self,
-        data: Data,
+        data: Data | Catalog,
         tree: CategoryTree,
         size: int,
         device: torch.device,
@@ -61,7 +61,7 @@ class Judge:
 
         # 1,776 translations to 37 leaves are compared with 40 training and 10 held-out photographs of each.
         self.per_leaf = max(math.ceil(samples / len({photo.leaf for photo in training})), _FEWEST_A_LEAF)
-        reference = first_of_each_leaf(training, math.ceil(self.per_leaf * 40 / 48))
+        reference = of_each_leaf(training, math.ceil(self.per_leaf * 40 / 48))
         self._reference = self._real(reference, self.networks, "reference images")
         leaves = self._reference["leaves"]
         self.leaves = leaves.unique()
@@ -76,7 +76,7 @@ class Judge:
         self._usual_layout = layouts.mean(0)
         self._source_layouts = scores.correlated_rows(layouts - self._usual_layout)
 
-        chosen = first_of_each_leaf(unseen, max(math.ceil(self.per_leaf * 10 / 48), 2))
+        chosen = of_each_leaf(unseen, max(math.ceil(self.per_leaf * 10 / 48), 2))
         examples = self._real(chosen, ["pixels", *self.networks], "examples")
         self.examples, self.example_leaves = examples["pixels"], examples["leaves"]
         self._training = self._real(training, ["dino"], "training images")["dino"] if memorisation else None

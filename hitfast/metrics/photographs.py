@@ -1,19 +1,25 @@
 """Choosing the real photographs that a model is scored against."""
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
-from hitfast.data.catalog import Data, Example, read_catalog
+from hitfast.data.catalog import Catalog, Data, Example, read_catalog
+from hitfast.data.datasets import spread
 from hitfast.data.tree import CategoryTree
 from hitfast.errors import InputError, listed
 
+_FEW = 40
 _log = logging.getLogger(__name__)
 
 
-def split(data: Data, tree: CategoryTree, held_out_share: float, size: int) -> tuple[list[Example], list[Example]]:
+def split(
+    data: Data | Catalog, tree: CategoryTree, held_out_share: float, size: int
+) -> tuple[list[Example], list[Example]]:
     """The training and the held-out photographs, each under the leaf of `tree` that holds its category."""
-    catalog = read_catalog(data, held_out_share, leaves=tree.leaf_paths, size=size)
+    catalog = (
+        data if isinstance(data, Catalog) else read_catalog(data, held_out_share, leaves=tree.leaf_paths, size=size)
+    )
     theirs, ours = catalog.tree, {tree.nodes[leaf]: leaf for leaf in tree.leaves}
     homes = {
         leaf: ours[theirs.nodes[node]]
@@ -38,11 +44,11 @@ def split(data: Data, tree: CategoryTree, held_out_share: float, size: int) -> t
     return placed(catalog.train), placed(catalog.held_out)
 
 
-def first_of_each_leaf(photos: Sequence[Example], count: int) -> list[Example]:
-    seen: Counter[int] = Counter()
-    chosen = []
+def of_each_leaf(photos: Sequence[Example], count: int) -> list[Example]:
+    """The first few. Many are spread out, since the files of a large leaf tend to be sorted by what they show."""
+    by_leaf: dict[int, list[Example]] = defaultdict(list)
     for photo in photos:
-        seen[photo.leaf] += 1
-        if seen[photo.leaf] <= count:
-            chosen.append(photo)
-    return chosen
+        by_leaf[photo.leaf].append(photo)
+    if count <= _FEW:
+        return [photo for own in by_leaf.values() for photo in own[:count]]
+    return [own[i] for own in by_leaf.values() for i in spread(len(own), count)]

@@ -1,0 +1,17 @@
+"""The single files that commands write."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from hitfast.errors import InputError
+
+
+def check_free(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Raise unless a file may be written here. An input is never replaced."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is an input, and the result would replace it; choose another --out")
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} already exists; choose another --out, or pass --overwrite")
