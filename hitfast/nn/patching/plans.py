@@ -147,7 +147,7 @@ def _checked(graph: fx.Graph, own: Callable[..., Any], args: Any, kwargs: Any, h
 
 
 class Plans:
-    """The plans of one module. A copy or a pickle starts again with none."""
+    """The plans of one module. A copy or a pickle starts again with none, and refers to this class by name."""
 
     def __init__(self, cuda_graphs: bool) -> None:
         self.cuda_graphs = cuda_graphs

@@ -1,5 +1,6 @@
 """Replaying a program as CUDA graphs, for calls so small that the GPU would wait for Python."""
 
+import gc
 import threading
 import time
 import warnings
@@ -39,11 +40,17 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(work: Callable[[], Any], device: torch.device, pool: Any) -> tuple[Any, Any]:
-    graph = torch.cuda.CUDAGraph()
-    # Thread-local, since a DataLoader may pin memory meanwhile.
-    with torch.cuda.graph(graph, pool and pool.pool(), _side_stream(device), capture_error_mode="thread_local"):
-        return graph, work()
+def _capture(work: Callable[[], Any], device: torch.device, earlier: Any) -> tuple[Any, Any]:
+    """A graph of the work, which shares the memory of an earlier one if given, and the work's result."""
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # freeing another graph would end the capture
+    try:
+        # Thread-local, since a DataLoader may pin memory meanwhile.
+        with torch.cuda.graph(graph, earlier and earlier.pool(), _side_stream(device), "thread_local"):
+            return graph, work()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _rehearse(work: Callable[[], Any], device: torch.device) -> None:
@@ -89,6 +96,10 @@ def _on_side_stream(x: Tensor) -> bool:
     return torch._C._cuda_getCurrentRawStream(x.get_device()) != 0
 
 
+def _addresses(tensors: Sequence[Tensor], copied: Sequence[int]) -> list[int]:
+    return [x.data_ptr() for index, x in enumerate(tensors) if index not in copied]
+
+
 class _Lease:
     """Lives for as long as a forward pass may still need the activations in a recording."""
 
@@ -99,7 +110,7 @@ class _Recording:
     def __init__(self, program: Program, tensors: Sequence[Tensor], copied: Sequence[int]) -> None:
         device, differentiable = tensors[0].device, torch.is_grad_enabled()
         self.lease: Callable[[], _Lease | None] = lambda: None
-        self.copied = copied
+        self.copied, self.addresses = copied, _addresses(tensors, copied)
         self._inputs = [x.detach().clone() if index in copied else x.detach() for index, x in enumerate(tensors)]
         self._wanted = [index for index, x in enumerate(tensors) if differentiable and x.requires_grad]
         leaves = [self._inputs[index].requires_grad_() for index in self._wanted]
@@ -158,7 +169,9 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = list(ctx.saved_tensors)  # raises if a parameter has changed, or the graph was freed
         is_batched = torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active()
-        if ctx.lease and not is_batched and not torch.is_grad_enabled():
+        # Sharded training frees the parameters after the forward pass, and gathers them again somewhere else.
+        is_intact = ctx.lease and _addresses(tensors, ctx.copied) == ctx.recording.addresses
+        if is_intact and not is_batched and not torch.is_grad_enabled():
             gradients = ctx.recording.backward(grad)
             ctx.lease = ctx.recording = None  # the backward graph has overwritten the activations
             return None, None, *gradients
@@ -213,7 +226,7 @@ class Replayer:
 
     def _recording(self, tensors: Sequence[Tensor]) -> _Recording | None:
         copied = [index for index, x in enumerate(tensors) if index < self._arguments or type(x) is not nn.Parameter]
-        addresses = [x.data_ptr() for x in tensors[self._arguments :] if type(x) is nn.Parameter]
+        addresses = _addresses(tensors, copied)
         key = (
             *((tensors[index].shape, tensors[index].dtype) for index in copied),
             *(x.requires_grad for x in tensors),

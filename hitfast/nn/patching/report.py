@@ -69,10 +69,11 @@ def _unpatchable(module: nn.Module) -> str:
 
 
 def describe(model: nn.Module, plans: dict[nn.Module, list[Plan]]) -> Report:
-    report = Report()
-    for is_replaced, entry in dict.fromkeys(_entries(model, "", plans)):
-        (report.replaced if is_replaced else report.left).append(entry)
-    return report
+    replaced: dict[str, Entry] = {}
+    left: dict[str, Entry] = {}
+    for is_replaced, entry in _entries(model, "", plans):
+        (replaced if is_replaced else left).setdefault(entry.path, entry)
+    return Report(list(replaced.values()), list(left.values()))
 
 
 def _entries(module: nn.Module, path: str, plans: dict[nn.Module, list[Plan]]) -> Iterator[tuple[bool, Entry]]:

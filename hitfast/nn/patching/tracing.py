@@ -19,7 +19,8 @@ from hitfast.ops.norm_reference import NormOptions
 
 # What is recorded as it is. None of it draws random numbers, changes an argument or depends on a layout.
 _FUNCTIONS = {
-    *(F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.group_norm, F.layer_norm, F.normalize, F.pixel_shuffle),
+    *(F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.pixel_shuffle),
+    *(F.group_norm, F.layer_norm, F.normalize),
     *(F.adaptive_avg_pool2d, F.max_pool2d, F.tanh, F.sigmoid, F.gelu, F.softplus, F.prelu, F.silu, F.elu, F.selu),
     *(torch.cat, torch.tanh, torch.sigmoid, torch.sin, torch.exp, torch.sqrt, torch.rsqrt, torch.mean, torch.var),
     *(torch.sum, torch.pow, torch.clamp),
