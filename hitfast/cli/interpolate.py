@@ -7,8 +7,6 @@ from hitfast.cli.options import Device
 from hitfast.console import tracked
 from hitfast.errors import InputError, printable
 
-_SHOWN_SIDE = 512
-
 
 def interpolate(
     run: Annotated[Path, Argument(help="A run folder or a model file.")],
@@ -42,7 +40,7 @@ def interpolate(
         steps = 6 if out.suffix.lower() in STRIPS else 24
     styles, labels = route(model, image, stops, steps, seed, loop)
     check_destination(out, len(styles), fps, overwrite, [image, *map(Path, stops)])
-    side = max(_SHOWN_SIDE, model.config.size)
+    side = max(256, 2 * model.config.size)
     picture = decode(image, at_least=side if out.suffix else None).image
     if out.suffix:  # a result has no more detail than the model's size, and a camera's would make these files huge
         picture.thumbnail((side, side))

@@ -63,7 +63,7 @@ class Evaluator:
             model.tree,
             model.config.size,
             model.device,
-            held_out_share=getattr(model.config, "held_out", 0),
+            held_out_share=model.config.held_out,
             samples=samples,
             dino=os.fspath(dino),
             inception=None if "fid" in self._skip else os.fspath(inception),

@@ -53,7 +53,8 @@ def _write_gif(pictures: Iterable[Image.Image], path: Path, fps: float) -> None:
     """Frame by frame, each with its own palette. Pillow's `save_all` would keep them all until the end."""
     with path.open("wb") as file:
         for i, picture in enumerate(pictures):
-            frame = picture.quantize(method=Image.Quantize.MEDIANCUT)
+            # The palette comes from a sample of the pixels, since median cut is the slow part.
+            frame = picture.quantize(palette=picture.resize((64, 64), Image.Resampling.NEAREST).quantize())
             if i == 0:
                 file.writelines(GifImagePlugin.getheader(frame, info={"loop": 0})[0])
             file.writelines(GifImagePlugin.getdata(frame, duration=round(1000 / fps, -1), include_color_table=True))

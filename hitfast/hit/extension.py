@@ -1,0 +1,156 @@
+"""Adding categories to a trained run (section 5 of the paper)."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Hashable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hitfast.data.catalog import Data, data_paths, read_catalog
+from hitfast.data.decoder import square_batches
+from hitfast.data.files import Findings
+from hitfast.data.images import from_pixels
+from hitfast.data.tree import CategoryTree
+from hitfast.errors import InputError, listed
+from hitfast.hit.config import HITConfig
+from hitfast.hit.growth import grown
+from hitfast.hit.hierarchy import Hierarchy
+from hitfast.hit.trainer import HITTrainer
+from hitfast.metrics.photographs import of_each_leaf
+from hitfast.training import storage
+from hitfast.training.config import read_settings
+from hitfast.training.run_folder import RunFolder
+
+_NEW_SHARE = 0.2
+_MOST_AVERAGED_UPDATES = 4000
+_PLACING_IMAGES = 64
+_PLACING_STEPS = 400
+
+
+class HITExtender(HITTrainer):
+    """Starts a new run from the networks of a trained one, on a tree that has more categories.
+
+    Args:
+        run: the trained run's folder, which is only read.
+        data: as for `HITTrainer`: the run's categories and the new ones, or only the new ones if the run's own data
+            is still where it was.
+        out: the new run's folder.
+        seen: the run has trained on the new categories' photographs under other labels, so that only the new
+            Gaussians move. Otherwise their ancestors' do too.
+        config, **options: as for `HITTrainer`. The settings are the run's, with these on top.
+
+    Attributes:
+        added: the paths of the new leaves.
+    """
+
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        data: Data,
+        out: str | os.PathLike[str],
+        *,
+        seen: bool = False,
+        config: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._origin, self._seen = RunFolder(Path(run).expanduser()), seen
+        if not self._origin.checkpoint.is_file():
+            raise InputError(f"{run} is not a run folder with a checkpoint; extending needs the discriminators too")
+        if Path(out).expanduser().resolve() == self._origin.path.resolve():
+            raise InputError(f"the extended run needs a folder of its own, not {run}")
+        self._description = storage.read_json(self._origin.config, "run")
+        self._old_tree = CategoryTree(self._description["leaves"])
+        settings = dataclasses.asdict(HITConfig().updated(self._description["settings"]))
+        settings |= read_settings(Path(config).expanduser()) if config else {}
+        settings |= {name: value for name, value in options.items() if value is not None}
+        super().__init__(self._with_earlier_data(data), out, **settings)
+
+    def _with_earlier_data(self, data: Data) -> Data:
+        """`data`, after the run's own if it has none of the run's leaves."""
+        earlier, given = data_paths(self._description["data"] or []), data_paths(data)
+        if not given or not set(earlier).isdisjoint(path.resolve() for path in given):
+            return data
+        with suppress(InputError):  # a lone new category is no tree; any other fault will be met again
+            if not set(self._old_tree.leaf_paths).isdisjoint(read_catalog(data, findings=Findings()).tree.leaf_paths):
+                return data
+        return [*earlier, *given] if all(path.exists() for path in earlier) else data
+
+    @property
+    def added(self) -> list[str]:
+        return [self.tree.path(leaf) for leaf in self._new_leaves()]
+
+    def _new_leaves(self) -> list[int]:
+        old, tree = self._old_tree, self.tree
+        if lost := [old.path(leaf) for leaf in old.leaves if old.nodes[leaf] not in tree.index]:
+            raise InputError(f"the data must hold the run's own categories too, and it lacks {listed(lost, 5)}")
+        if tree == old:
+            raise InputError(
+                f"the data has no category that {self._origin.path} lacks; a new one needs a folder at its place in "
+                "the tree, such as dog/poodle/"
+            )
+        return [leaf for leaf in tree.leaves if tree.nodes[leaf] not in old.index]
+
+    def _emphasis(self) -> Tensor:
+        """A few new leaves get a fixed share of the batches, so that they catch up in a short run."""
+        new, emphasis = self._new_leaves(), torch.ones(len(self.tree))
+        emphasis[new] = max(1, round(_NEW_SHARE / (1 - _NEW_SHARE) * (len(self.tree.leaves) - len(new)) / len(new)))
+        return emphasis
+
+    def _build(self) -> None:
+        super()._build()
+        if self._backbone_digest != self._description["backbone_digest"]:
+            earlier = self._description["settings"]["backbone"]
+            raise InputError(
+                f"an extended run keeps its backbone, and {self.config.backbone!r} is not {earlier!r} as it was"
+            )
+        _, tensors = storage.read_tensors(self._origin.checkpoint, "checkpoint")
+        tensors = grown({k: v for k, v in tensors.items() if not k.startswith("rng.")}, self._old_tree, self.tree)
+        if "average.updates" in tensors:  # a long average would hold the new leaves back
+            tensors["average.updates"] = tensors["average.updates"].clamp_max(_MOST_AVERAGED_UPDATES)
+        storage.restore(self.state, tensors, self._origin.checkpoint)
+
+        new = [node for node, category in enumerate(self.tree.nodes) if category not in self._old_tree.index]
+        moving = torch.zeros(len(self.tree), 1, dtype=torch.bool)
+        moving[new if self._seen else [*new, *{above for node in new for above in self.tree.ancestors(node)}]] = True
+        self._moving = moving.to(self.device)
+        self._place(new)
+        both = dict.fromkeys([*self._trained.gaussians.parameters(), *self._result.gaussians.parameters()])
+        self._anchors = [(moment, moment.detach().clone()) for moment in both]
+
+    def _place(self, new: list[int]) -> None:
+        """Start each new Gaussian at the styles of its photographs, and fit those that move among the rest."""
+        gaussians, hierarchy = self._trained.gaussians, Hierarchy(self.tree).to(self.device)
+        new_leaves = set(self._new_leaves())
+        photos = of_each_leaf([photo for photo in self.catalog.train if photo.leaf in new_leaves], _PLACING_IMAGES)
+        sums, counts = torch.zeros_like(gaussians.mean), torch.zeros_like(self._moving, dtype=torch.float32)
+        with torch.no_grad():
+            for pixels, read in square_batches(photos, self.config.size, self.device):
+                under = hierarchy.paths[[leaf for _, leaf in read]].T
+                sums += under @ self._trained.generator.style(from_pixels(pixels))
+                counts += under.sum(1, keepdim=True)
+            with self._seeded():  # nodes with the same photographs would be pushed alike, and never part
+                jitter = 0.1 * torch.randn(2, len(new), self.config.style_dim).to(self.device)
+            gaussians.mean[new] = (sums / counts.clamp_min(1))[new] + jitter[0]
+            gaussians.logvar[new] += jitter[1]
+
+        fitted = copy.deepcopy(gaussians).requires_grad_(True)
+        for moment in fitted.parameters():
+            moment.register_hook(lambda gradient: gradient * self._moving)
+        fitted.fit(hierarchy.nested, _PLACING_STEPS, self.config.alpha, self.config.margin)
+        with torch.no_grad():
+            for model in (self._trained, self._result):
+                for moment, placed in zip(model.gaussians.parameters(), fitted.parameters(), strict=True):
+                    moment.copy_(placed.where(self._moving, moment))
+
+    def _update(self, kind: Hashable) -> dict[str, Tensor]:
+        losses = super()._update(kind)
+        if not self.config.gaussian_fit_steps:  # they learn with the networks, and Adam's momentum reaches every row
+            with torch.no_grad():
+                for moment, anchor in self._anchors:
+                    moment.copy_(moment.where(self._moving, anchor))
+        return losses
