@@ -19,11 +19,16 @@ from tests.nn.hosts import HOSTS, Resnet, SampleNorm, Skip, Styled, StyledNorm, 
 from tests.ops.norm_cases import ALL_KERNELS, backends
 
 
-@pytest.fixture(autouse=True)
-def _rewrite_even_small_maps(monkeypatch):
-    monkeypatch.setattr(steps, "_repays_new_weights", lambda *_: True)
+@pytest.fixture(params=["small", "as if large"])
+def _either_form(request, monkeypatch):
+    """Convolutions are rewritten only on maps that are too large for a quick test."""
+    monkeypatch.setattr(steps, "_repays_new_weights", lambda *_: request.param != "small")
 
 
+BOTH_FORMS = pytest.mark.usefixtures("_either_form")
+
+
+@BOTH_FORMS
 @ALL_KERNELS
 @pytest.mark.parametrize(("host", "norms"), [(Resnet, 9), (hosts.Assigning, 6), (Styled, 5)])
 def test_each_kind_of_generator_runs_every_norm_on_a_kernel(kernel_device, host, norms):
@@ -32,6 +37,7 @@ def test_each_kind_of_generator_runs_every_norm_on_a_kernel(kernel_device, host,
     assert sum(op != "bias_act" for op in ran) == norms
 
 
+@BOTH_FORMS
 @pytest.mark.parametrize("host", HOSTS)
 @pytest.mark.parametrize(("batch", "size"), [(1, (9, 11)), (3, (8, 10))])
 def test_the_rewrites_are_exact_in_float64(host, batch, size):
@@ -52,6 +58,7 @@ def test_under_autocast_the_error_is_no_larger_than_before(kernel_device, host):
         assert relative_error(mine, truth) < 2 * relative_error(theirs, truth)
 
 
+@BOTH_FORMS
 @pytest.mark.parametrize("host", [Resnet, Styled])
 def test_a_gradient_penalty(host):
     def penalty_gradients(model):
@@ -64,6 +71,12 @@ def test_a_gradient_penalty(host):
     inputs = inputs_for(model)
     with kernels_on("host"), ops.strict(False):
         assert relative_error(penalty_gradients(patched), penalty_gradients(model)) < 1e-3
+
+
+def test_a_frozen_weight_gets_no_gradient_computed(kernel_device):
+    weights = [torch.randn(4, 4, 3, 3, device=kernel_device, requires_grad=needed) for needed in (False, True)]
+    converted = steps.convert_weights(*weights)
+    assert [(x.requires_grad, x.stride(1)) for x in converted] == [(False, 1), (True, 1)]
 
 
 @pytest.mark.parametrize(("per_sample", "unbiased", "outside", "offset"), list(product([0, 1], repeat=4)))
@@ -156,8 +169,9 @@ LAYERS = [
 ]
 
 
+@BOTH_FORMS
 @pytest.mark.parametrize("gpu_rules", [False, True])
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(layers=st.lists(st.sampled_from(LAYERS), min_size=2, max_size=6), batch=st.integers(1, 2))
 def test_any_sequence_of_layers(gpu_rules, layers, batch):
     if sum(getattr(layer, "func", None) in (nn.AvgPool2d, nn.Upsample) for layer in layers) > 2:

@@ -19,6 +19,8 @@ def fuse(graph: fx.Graph, on_gpu: bool) -> Counter[str]:
     for label, rule in _GPU_RULES if on_gpu else _CPU_RULES:
         # From the end, so that a residual's reader is settled before its writer.
         done[label] += sum(not node._erased and bool(rule(node)) for node in reversed(list(graph.nodes)))
+    if on_gpu:
+        _convert_weights_at_once(graph)
     done["cancelled biases"] = _drop_cancelled_biases(graph)
     if convolutions := len(_steps(graph, *CONVOLUTIONS)):
         _arrange_arguments(graph)
@@ -96,16 +98,10 @@ def _upsample_into_conv(node: Any) -> bool:
     first, mode = _same_size(node)
     if not first or first.args[0].target is not steps.upsample or not _sole_reader(first.args[0], first.target):
         return False
-    side = _kernel_side(node)
-    if side not in (1, 3, 5):
+    if _kernel_side(node) > 5:
         return False
     _skip(first.args[0])
-    if side > 1:
-        return _become(node, steps.upsample_conv, first, padding_mode=mode)
-    with node.graph.inserting_after(node):
-        doubled = node.graph.call_function(steps.upsample, (node,))
-    node.replace_all_uses_with(doubled, lambda reader: reader is not doubled)
-    return True
+    return _become(node, steps.upsample_conv, first, padding_mode=mode)
 
 
 def _pool_into_conv(node: Any) -> bool:
@@ -113,11 +109,7 @@ def _pool_into_conv(node: Any) -> bool:
     if side not in (1, 3) or not pool or _same_size(node)[0] is not node:
         return False
     _skip(pool)
-    if side == 3:
-        return _become(node, steps.conv_pool, node)
-    with node.graph.inserting_before(node):
-        node.update_arg(0, node.graph.call_function(steps.pool, (node.args[0],)))
-    return True
+    return _become(node, steps.conv_pool, node)
 
 
 def _thin_conv(node: Any) -> bool:
@@ -191,13 +183,26 @@ def _drop_cancelled_biases(graph: fx.Graph) -> int:
     return len(cancelled)
 
 
+def _first_step(graph: fx.Graph) -> fx.Node:
+    return next(node for node in graph.nodes if node.op != "placeholder")
+
+
+def _convert_weights_at_once(graph: fx.Graph) -> None:
+    convolutions = [node for node in _steps(graph, *CONVOLUTIONS) if node.args[1].meta.get("shape")]
+    if weights := tuple(dict.fromkeys(node.args[1] for node in convolutions)):
+        with graph.inserting_before(_first_step(graph)):
+            converted = graph.call_function(steps.convert_weights, weights)
+        for node in convolutions:
+            with graph.inserting_before(node):
+                node.update_arg(1, graph.call_function(operator.getitem, (converted, weights.index(node.args[1]))))
+
+
 def _arrange_arguments(graph: fx.Graph) -> None:
     """Convert each image argument once, not in every step that reads it."""
-    first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in graph.find_nodes(op="placeholder"):
         if "shape" not in node.meta:
             readers = set(node.users)
-            with graph.inserting_before(first):
+            with graph.inserting_before(_first_step(graph)):
                 node.replace_all_uses_with(graph.call_function(steps.arrange, (node,)), readers.__contains__)
 
 

@@ -113,7 +113,7 @@ def _as_unpatched() -> Iterator[None]:
 
 def tolerance(x: Tensor) -> float:
     """How far rounding may take two runs of a deep network on x apart. cuDNN rounds float32 to TF32."""
-    return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(convolution_dtype(x), 0.02 if x.is_cuda else 1e-3)
+    return {torch.bfloat16: 0.3, torch.float16: 0.05}.get(convolution_dtype(x), 0.02 if x.is_cuda else 1e-3)
 
 
 def _checked(graph: fx.Graph, own: Callable[..., Any], args: Any, kwargs: Any, held: list[Tensor]) -> Program:

@@ -18,16 +18,20 @@ Pair = tuple[int, int]
 
 
 class _Convert(torch.autograd.Function):
-    """Unlike `Tensor.to`, gives the gradient the layout of x: hosts call `.view` on gradients too, as in R1."""
+    """Unlike `Tensor.to`, gives a gradient the layout of its tensor: hosts call `.view` on gradients too, as in R1."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
-        ctx.dtype, ctx.layout = x.dtype, layout_of(x)
-        return torch.empty_like(x, dtype=dtype, memory_format=layout).copy_(x)
+    def forward(ctx: Any, dtype: torch.dtype, layout: torch.memory_format, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.formats = [(x.dtype, layout_of(x)) for x in tensors]
+        copies = tuple(x.to(dtype, memory_format=layout, copy=True) for x in tensors)
+        ctx.mark_non_differentiable(*(y for y, x in zip(copies, tensors, strict=True) if not x.requires_grad))
+        ctx.set_materialize_grads(False)
+        return copies
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.to(ctx.dtype, memory_format=ctx.layout), None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        pairs = zip(grads, ctx.formats, strict=True)
+        return None, None, *(x if x is None else x.to(dtype, memory_format=layout) for x, (dtype, layout) in pairs)
 
 
 def layout_of(x: Tensor) -> torch.memory_format:
@@ -36,7 +40,14 @@ def layout_of(x: Tensor) -> torch.memory_format:
 
 
 def convert(x: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
-    return x if x.dtype == dtype and x.is_contiguous(memory_format=layout) else _Convert.apply(x, dtype, layout)
+    return x if x.dtype == dtype and x.is_contiguous(memory_format=layout) else _Convert.apply(dtype, layout, x)[0]
+
+
+def convert_weights(*weights: Tensor) -> tuple[Tensor, ...]:
+    """All weights as cuDNN takes them, for the host time of one call. It leaves a mixture of dtypes to the steps."""
+    dtype, layout = convolution_dtype(weights[0]), torch.channels_last
+    is_ready = all(x.dtype == dtype and x.is_contiguous(memory_format=layout) for x in weights)
+    return weights if is_ready or len({x.dtype for x in weights}) > 1 else _Convert.apply(dtype, layout, *weights)
 
 
 def arrange(x: Tensor) -> Tensor:
@@ -137,25 +148,37 @@ def conv_act(x: Tensor, weight: Tensor, bias: Tensor | None, *, slope: float, **
 
 
 def thin_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *, slope: float = 1.0, **options: Any) -> Tensor:
-    x, weight = _operand(x), _operand(weight)
-    return ops.thin_conv2d(x, weight, bias, activation="leaky_relu", negative_slope=slope, **options)
+    x, weight, mode = _operand(x), _operand(weight), options["padding_mode"]
+    if _repays_new_weights(x, weight, 1):
+        return ops.thin_conv2d(x, weight, bias, activation="leaky_relu", negative_slope=slope, **options)
+    x, padding = (x, 3) if mode == "zeros" else (pad_image(x, 3, mode), 0)
+    return conv_act(x, weight, bias, slope=slope, padding=padding, **options)
 
 
 def upsample_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *, padding_mode: str) -> Tensor:
     x, weight = _operand(x), _operand(weight)
-    if _repays_new_weights(x, 4):
-        return ops.upsample_conv2d(x, weight, bias, padding_mode=padding_mode)
-    return same_conv2d(upsample(x), weight, bias, padding_mode)
+    repays = _repays_new_weights(x, weight, 4)
+    if weight.shape[-1] > 1:
+        if repays:
+            return ops.upsample_conv2d(x, weight, bias, padding_mode=padding_mode)
+        return same_conv2d(upsample(x), weight, bias, padding_mode)
+    if repays and on_gpu(x):  # cuDNN writes four copies faster than PyTorch's upsampling does
+        return F.conv_transpose2d(x, weight.transpose(0, 1).expand(-1, -1, 2, 2), bias, stride=2)
+    return upsample(F.conv2d(x, weight, bias))
 
 
 def conv_pool(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A zero-padded 3x3 convolution and a 2x2 average are one 4x4 convolution of stride 2, at 4/9 of the work."""
-    x, weight = _operand(x), _operand(weight)
-    if _repays_new_weights(x, 1):
-        return F.conv2d(x, (_pair_sums(weight) / 4).to(weight.dtype), bias, stride=2, padding=1)
-    return pool(F.conv2d(x, weight, bias, padding=1))
+    """A zero-padded convolution of side k and a 2x2 average are one convolution of side k + 1 and stride 2."""
+    x, weight, reach = _operand(x), _operand(weight), weight.shape[-1] // 2
+    if _repays_new_weights(x, weight, 1) and (reach or on_gpu(x)):
+        return F.conv2d(x, (_pair_sums(weight) / 4).to(weight.dtype), bias, stride=2, padding=reach)
+    return pool(F.conv2d(x, weight, bias, padding=reach)) if reach else F.conv2d(pool(x), weight, bias)
 
 
-def _repays_new_weights(x: Tensor, growth: int) -> bool:
-    """Summing taps costs a few passes over the weight, which only a convolution over many pixels wins back."""
-    return growth * x.numel() >= x.shape[1] * (16384 if on_gpu(x) else 4096)
+def _repays_new_weights(x: Tensor, weight: Tensor, growth: int) -> bool:
+    """Rearranging a weight takes passes over it and a dozen launches, which only a large convolution wins back."""
+    pixels = growth * x.numel() // x.shape[1]
+    if not on_gpu(x):
+        return pixels >= 2**12
+    outputs, inputs = (max(channels, 64) for channels in weight.shape[:2])  # fewer cost a tensor core as much
+    return pixels >= 2**14 and pixels * inputs * outputs >= 2**30
