@@ -23,7 +23,7 @@ from hitfast.metrics.plots import as_text
 _MOST_PANELS = 6
 _MOST_IN_A_PANEL = 60
 _MOST_IN_A_MATRIX = 100
-_UMAP_POINTS = 4000
+_UMAP_POINTS = 2000
 _COLOURS = [*colormaps["tab10"](range(10)), *colormaps["Dark2"](range(8))]
 
 Projection = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
