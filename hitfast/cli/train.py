@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from hitfast.cli.evaluate import Dino
 from hitfast.cli.options import Backbone, Device, HeldOut
 from hitfast.console import console
 from hitfast.errors import printable
@@ -22,6 +23,10 @@ def train(
     seed: Annotated[int | None, Option(help="Seed of the weights and the batches.", show_default="0")] = None,
     backbone: Backbone = None,
     config: Annotated[Path | None, Option(help="A TOML or JSON file of settings. Options take precedence.")] = None,
+    score_every: Annotated[
+        float | None, Option(metavar="SECONDS", help="Score the model this often, and keep the best one.")
+    ] = None,
+    dino: Dino = None,
     device: Device = None,
     compile: Annotated[
         bool | None, Option("--compile/--no-compile", help="Run torch.compile on the networks too, or on nothing.")
@@ -69,6 +74,11 @@ def train(
         f"batch {settings.batch_size}{parts} on {trainer.device}{others}"
     )
     console.print(f"Sample sheets go to {printable(trainer.run.samples)}")
-    trainer.fit(minutes, steps)
+    callbacks = []
+    if score_every is not None:
+        from hitfast.hit.scoring import Scoring  # timm takes seconds to import
+
+        callbacks.append(Scoring(trainer, score_every, dino=dino) if dino else Scoring(trainer, score_every))
+    trainer.fit(minutes, steps, callbacks)
     target = printable(shlex.quote(tree.path(tree.leaves[-1])))
     console.print(f"Saved at step {trainer.steps:,}. Next: hitfast translate {folder} PHOTO --to {target} --out out")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hitfast.console import tracked
 from hitfast.data.catalog import Example
-from hitfast.data.decoder import Decoder, Squares, report_skipped, taken
+from hitfast.data.decoder import Decoder, Squares, fitting_loader, report_skipped, taken
 from hitfast.data.images import from_pixels
 from hitfast.data.workers import BATCH, fits, started_ahead
 from hitfast.errors import InputError
@@ -70,7 +70,7 @@ class Batches:
             return torch.empty(count, size, size, 3, dtype=torch.uint8, device=device)
 
         self._pixels, self._leaves = squares(batch_size), torch.empty(batch_size, dtype=torch.long, device=device)
-        self._decoder: Decoder | None = Decoder(size, device, loader)
+        self._decoder: Decoder | None = Decoder(size, device, fitting_loader(loader, examples))
         self.loader = self._decoder.name
         self.streams = stream or not fits(len(numbers), size, device)
         self._kept = None if self.streams else squares(len(numbers))
@@ -171,6 +171,7 @@ class Batches:
         groups = np.split(everything, everything[BATCH::BATCH])
         for order in tracked(started_ahead(map(self._order, groups), _AHEAD), len(groups), "Reading images"):
             self._collect(order, order.images)
+        self._stalls = _Stalls(self._device)  # start-up is not training time
 
     def _upload(self, values: np.ndarray) -> Tensor:
         """Without waiting for the device."""

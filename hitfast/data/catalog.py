@@ -5,7 +5,8 @@ import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,7 +79,7 @@ def read_catalog(
         size: of the squares that will be asked for, which saves reading a dataset twice.
     """
     found = findings or Findings()
-    try:
+    with _logged(found.problems if findings is None else []):
         parts = _read_parts(data, found, [as_category(leaf) for leaf in leaves], size)
         train, held_out = _on_leaves(_merged(part.train for part in parts), _merged(p.held_out for p in parts), found)
         held_out = _unseen(held_out, train, found)
@@ -88,9 +89,6 @@ def read_catalog(
         train, held_out = _merged([train], depth), _merged([held_out, made], depth)
         tree = CategoryTree(train)
         _note_twins(tree, found)
-    finally:
-        if findings is None:
-            _log_problems(found.problems)
 
     def examples(groups: Groups) -> list[Example]:
         return [Example(source, leaf) for leaf in tree.leaves for source in groups.get(tree.nodes[leaf], ())]
@@ -223,8 +221,13 @@ def _spelled(category: Category) -> str:
     return repr("/".join(category))
 
 
-def _log_problems(problems: list[str]) -> None:
-    for problem in problems[:_MOST_LOGGED]:
-        _log.warning("%s", printable(problem))
-    if len(problems) > _MOST_LOGGED:
-        _log.warning("There are %d more problems; `hitfast inspect` lists them all.", len(problems) - _MOST_LOGGED)
+@contextmanager
+def _logged(problems: list[str]) -> Iterator[None]:
+    """On leaving, also by an error, which they may explain."""
+    try:
+        yield
+    finally:
+        for problem in problems[:_MOST_LOGGED]:
+            _log.warning("%s", printable(problem))
+        if len(problems) > _MOST_LOGGED:
+            _log.warning("There are %d more problems; `hitfast inspect` lists them all.", len(problems) - _MOST_LOGGED)

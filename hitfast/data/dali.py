@@ -1,5 +1,6 @@
 """DALI's decoding and resizing, for the files that it reads as Pillow does. Importing this needs DALI."""
 
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.types import DALIDataType, DALIInterpType
+from PIL import Image
 from torch import Tensor
 
 from hitfast.data.checking import JPEG_END, ImageFile
@@ -23,19 +25,22 @@ class JpegPipeline:
 
     def __init__(self, size: int, device: torch.device, threads: int) -> None:
         self._size, self._device, self._threads = size, device, threads
-        self._pipeline = self._build()
+        self._suspects: set[ImageFile] = set()
+        self._start()
 
     def decode(self, files: dict[int, ImageFile], out: Tensor) -> list[int]:
         """Write each file's square to its row of `out`. Returns the rows that are left for Pillow."""
-        left = []
-        for rows in _runs(files):
+        left = [row for row, file in files.items() if file in self._suspects]
+        for rows in _runs({row: file for row, file in files.items() if file not in self._suspects}):
             contents = {row: content for row in rows if (content := _read_unchanged(files[row])) is not None}
             try:
                 if contents:
                     squares = self._run(list(contents.values()), [files[row] for row in contents])
                     out[torch.tensor(list(contents), device=out.device)] = squares.to(out.device)
             except RuntimeError:  # DALI does not say which file it failed on, and is unusable afterwards
-                self._pipeline, contents = self._build(), {}
+                self._suspects.update(files[row] for row in contents)
+                contents = {}
+                self._start()
             left += [row for row in rows if row not in contents]
         return left
 
@@ -52,6 +57,12 @@ class JpegPipeline:
             torch.cuda.current_stream(squares.device).synchronize()  # before DALI takes its buffer back
         return squares
 
+    def _start(self) -> None:
+        """Raises RuntimeError unless DALI works, as some of its libraries load only with the first image."""
+        self._pipeline = self._build()
+        Image.new("RGB", (64, 64)).save(blank := io.BytesIO(), "JPEG")
+        self._run([np.frombuffer(blank.getvalue(), np.uint8)], [ImageFile("", width=64, height=64)])
+
     def _build(self) -> Any:
         gpu = self._device.index if self._device.type == "cuda" else None
         pipeline = Pipeline(BATCH, self._threads, gpu, prefetch_queue_depth=1)
@@ -60,6 +71,7 @@ class JpegPipeline:
                 fn.external_source(name="jpegs", dtype=DALIDataType.UINT8),
                 device="cpu" if gpu is None else "mixed",
                 adjust_orientation=False,  # Pillow's reading of the tags counts
+                affine=False,  # several pipelines would pin their threads to the same cores
                 jpeg_fancy_upsampling=True,
             )
             starts, ends = (fn.external_source(name=name, dtype=DALIDataType.FLOAT) for name in ("starts", "ends"))

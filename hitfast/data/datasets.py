@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
@@ -43,8 +44,10 @@ class _Items:
 
     def square(self, i: int, size: int, image: Any = None) -> Tensor:
         try:
-            with self._lock:  # Pillow reads an image lazily, and items may share one
-                return square(self._items[i][0] if image is None else image, size, self._value_range)
+            with self._lock:
+                if isinstance(image := self._items[i][0] if image is None else image, Image.Image):
+                    image.load()  # Pillow reads lazily, and items may share an image
+            return square(image, size, self._value_range)
         except (InputError, OSError) as error:
             raise InputError(f"item {i} of the dataset: {error}") from error
 

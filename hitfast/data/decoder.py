@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hitfast.console import tracked
 from hitfast.data.catalog import Example, Source
+from hitfast.data.checking import ImageFile
 from hitfast.data.workers import BATCH, started_ahead, thread_count
 from hitfast.errors import InputError, listed, printable
 
@@ -71,8 +72,7 @@ class Decoder:
         plain = {row: source for row, source in enumerate(sources) if dali and dali.takes(source)}
         tasks = {row: self._submit_one(source) for row, source in enumerate(sources) if row not in plain}
         if plain:
-            left = pipeline.decode(plain, pixels) if (pipeline := self._pipeline(dali, device)) else plain
-            tasks |= {row: self._submit_one(sources[row]) for row in left}
+            tasks |= {row: self._submit_one(sources[row]) for row in self._through_dali(dali, plain, pixels)}
         results = {row: task.result() for row, task in tasks.items()}
         if good := {row: result for row, result in results.items() if isinstance(result, Tensor)}:
             pixels[torch.tensor(list(good), device=device)] = torch.stack(list(good.values())).to(device)
@@ -81,16 +81,23 @@ class Decoder:
     def _submit_one(self, source: Source) -> Future[Tensor | InputError]:
         return self._images.submit(_square_or_error, source, self._size)
 
-    def _pipeline(self, dali: Any, device: torch.device) -> Any:
-        """This thread's, or None if DALI cannot start, as under a driver that is older than it."""
-        if not hasattr(self._own, "pipeline"):
-            try:
-                self._own.pipeline = dali.JpegPipeline(self._size, device, max(1, thread_count() // _BATCHES_AT_ONCE))
-            except RuntimeError as error:
-                if self._dali:
-                    self._dali = _do_without_dali(error, self._insists)
-                return None
-        return self._own.pipeline
+    def _through_dali(self, dali: Any, files: dict[int, Source], out: Tensor) -> list[int]:
+        """Returns the rows that are left: all of them if DALI does not work, as under a driver older than it."""
+        try:
+            if not hasattr(self._own, "pipeline"):
+                threads = max(1, thread_count() // _BATCHES_AT_ONCE)
+                self._own.pipeline = dali.JpegPipeline(self._size, out.device, threads)
+            return self._own.pipeline.decode(files, out)
+        except RuntimeError as error:
+            if self._dali:
+                self._dali = _do_without_dali(error, self._insists)
+            return list(files)
+
+
+def fitting_loader(loader: str, examples: Sequence[Example]) -> str:
+    """DALI takes a second to import, and reads only JPEGs for us."""
+    has_jpegs = any(isinstance(source, ImageFile) and source.length for source, _ in examples)
+    return "pillow" if loader == "auto" and not has_jpegs else loader
 
 
 def taken(squares: Squares, device: torch.device) -> Squares:
@@ -105,7 +112,7 @@ def square_batches(
 ) -> Iterator[tuple[Tensor, list[Example]]]:
     """Squares [up to 64, size, size, 3] on `device`, with their examples. An unreadable one is named and left out."""
     batches = [examples[i : i + BATCH] for i in range(0, len(examples), BATCH)]
-    with closing(Decoder(size, device, loader)) as decoder:
+    with closing(Decoder(size, device, fitting_loader(loader, examples))) as decoder:
         tasks = (decoder.submit([source for source, _ in batch]) for batch in batches)
         for task, batch in zip(started_ahead(tasks, _BATCHES_AT_ONCE), batches, strict=True):
             pixels, failures = taken(task.result(), device)

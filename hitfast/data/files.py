@@ -1,5 +1,6 @@
 """Finding image files."""
 
+import logging
 import os
 import re
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hitfast.errors import InputError
+from hitfast.errors import InputError, printable
 
 # HEIC is listed although Pillow needs a plug-in for it: a photograph that cannot be read is named, not passed over.
 IMAGE_SUFFIX = r"\.(?:jpe?g|jpe|jfif|mpo|png|webp|avif|hei[cf]|bmp|gif|tiff?|p[pg]m|jp2)"
@@ -15,6 +16,7 @@ IMAGE_NAME = re.compile(f".*{IMAGE_SUFFIX}", re.I | re.S)
 RUN_MARKER = ".hitfast-run"  # a run folder may lie among the photographs, and its sample sheets are not a category
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _MOST_VISITS = 100  # n folders that link to each other have n! paths
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Findings:
 
 
 def image_folders(root: Path, findings: Findings) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each folder that has images: its names below `root`, and their paths, in name order.
+    """Each folder that has images or no subfolder: its names below `root`, and its images, in name order.
 
     Links are followed, except those that lead back up.
     """
@@ -51,16 +53,18 @@ def image_folders(root: Path, findings: Findings) -> Iterator[tuple[tuple[str, .
         if names and any(entry.name == RUN_MARKER for entry in entries):
             continue
         images, inner = _sort_out(entries, findings)
-        if images:
+        if images or not inner:
             yield names, images
-        elif names and not inner:
-            findings.problems.append(f"Not a category: {folder} holds no images")
         waiting += [(folder / name, (*names, name), (*above, real)) for name in reversed(inner)]
 
 
 def image_files(folder: Path) -> list[Path]:
     """Every image under a folder."""
-    return [Path(path) for _, paths in image_folders(folder, Findings()) for path in paths]
+    findings = Findings()
+    files = [Path(path) for _, paths in image_folders(folder, findings) for path in paths]
+    for problem in findings.problems:
+        _log.warning("%s", printable(problem))
+    return files
 
 
 def _sort_out(entries: list[os.DirEntry[str]], findings: Findings) -> tuple[list[str], list[str]]:

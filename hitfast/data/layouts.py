@@ -11,6 +11,7 @@ from hitfast.errors import InputError, listed
 
 HELD_OUT_BY_SPLIT = {"train": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
 _DOMAIN_FOLDER = re.compile(f"({'|'.join(HELD_OUT_BY_SPLIT)})[ _-]?([a-z])", re.I)
+_IMAGES, _MASKS = "images", "masks"
 
 Places = dict[Category, tuple[Category, bool]]
 """For each folder that is used, its category and whether it is held out."""
@@ -24,14 +25,21 @@ class Entry(NamedTuple):
 
 def list_folder(root: Path, findings: Findings, leaves: Collection[Category] = ()) -> list[Entry]:
     """Label each image by its folders. Folders that are exactly `leaves` are categories, whatever their names."""
-    found = [(as_category(names), paths) for names, paths in image_folders(root, findings)]
+    found = []
+    for names, paths in image_folders(root, findings):
+        if paths:
+            found.append((as_category(names), paths))
+        elif names:
+            findings.problems.append(f"Not a category: {root.joinpath(*names)} holds no images")
     if not found:
         raise InputError(f"{root} holds no images; they belong in one subfolder for each category")
     folders = {folder for folder, _ in found}
     places = None if folders == set(leaves) else _split_above(folders) or _split_below(folders)
     places = places or {folder: (folder, False) for folder in folders}
+    if not any(leaf[-1] == _MASKS for leaf in leaves):
+        places = _without_masks(places)
     if unused := sorted("/".join(folder) or "the images at the top" for folder in folders - places.keys()):
-        findings.problems.append(f"Not used, because they lie beside the training folders: {listed(unused, 10)}")
+        findings.problems.append(f"Not used, because they lie beside the training images: {listed(unused, 10)}")
     return [Entry(path, *places[folder]) for folder, paths in found if folder in places for path in paths]
 
 
@@ -60,3 +68,16 @@ def _split_below(folders: set[Category]) -> Places | None:
     if "train" in named.values() and set(named.values()) <= HELD_OUT_BY_SPLIT.keys():
         return {folder: (folder[:-1], HELD_OUT_BY_SPLIT[name]) for folder, name in named.items()}
     return None
+
+
+def _without_masks(places: Places) -> Places:
+    """`cat/images` beside `cat/masks` is one category."""
+    categories = {category for category, _ in places.values()}
+    masked = {
+        one[:-1] for one in categories if len(one) > 1 and one[-1] == _MASKS and (*one[:-1], _IMAGES) in categories
+    }
+    return {
+        folder: (category[:-1] if category[:-1] in masked and category[-1] == _IMAGES else category, held_out)
+        for folder, (category, held_out) in places.items()
+        if not (category[:-1] in masked and category[-1] == _MASKS)
+    }

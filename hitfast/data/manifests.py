@@ -46,7 +46,7 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
         )
     header, columns = _find_columns(file, rows, first)
     titles = rows[header][1] if header >= 0 else None
-    folder, entries = str(file.parent), []
+    folder, entries = str(file.parent.resolve()), []
     for line, cells in rows[header + 1 :]:
         if cells == titles or (cells[0].startswith("#") and not _is_record(cells)):
             continue
@@ -54,6 +54,8 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
         categories = [
             as_category([name.strip() for name in re.split(r"[/\\]", one)]) for one in re.split("[;|]", labels)
         ]
+        if "\n" in path + labels or "\r" in path + labels:
+            raise InputError(f"line {line} of {file} ends a name that spans lines; is a quote left open above it?")
         if not path or not any(categories):
             lack = f"gives no category for {path}" if path else "names no image"
             findings.problems.append(f"Skipped: line {line} of {file} {lack}")
@@ -124,7 +126,8 @@ def _find_columns(file: Path, rows: list[Row], first: int) -> tuple[int, _Column
 
     paths = images if len(images) == 1 else [i for i in titled(_PATH_TITLE) if i in images]
     splits = titled(_SPLIT_TITLE)
-    others = [i for i, cell in enumerate(record) if cell and i not in (*paths, *splits)]
+    numbering = [0] if titles[:1] == [""] else []  # as pandas and R write it
+    others = [i for i, cell in enumerate(record) if cell and i not in (*paths, *splits, *numbering)]
     categories = [i for i in titled(_CATEGORY_TITLE) if i not in paths] or others
     if len(paths) != 1 or len(categories) != 1:
         raise InputError(

@@ -83,3 +83,24 @@ def test_a_malformed_tag_does_not_hide_the_orientation(tmp_path):
         tmp_path / "a.jpg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
     )
     assert decode(tmp_path / "a.jpg").image.size == (20, 30)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")  # pytest drops our own filter
+def test_the_pixel_limit_is_above_a_200_megapixel_photograph_and_leaves_pillows_own(tmp_path):
+    usual = Image.MAX_IMAGE_PIXELS
+    Image.new("L", (16320, 12240), 90).save(tmp_path / "a.jpg")
+    image, full_size = decode(tmp_path / "a.jpg", at_least=128)
+    assert (image.size, image.getpixel((5, 5)), full_size) == ((2040, 1530), (90, 90, 90), (16320, 12240))
+    for side in (16_000, 60_000):
+        (tmp_path / "b.pgm").write_bytes(b"P5 %d %d 255 " % (side, side))
+        with pytest.raises(InputError, match=r"b\.pgm.* over the limit of 250 megapixels"):
+            decode(tmp_path / "b.pgm")
+    assert usual == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_large_file_of_any_format_is_reduced_as_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("hitfast.data.images._LARGE_PIXELS", 1000)
+    picture(size=(600, 400)).save(tmp_path / "a.png")
+    image, full_size = decode(tmp_path / "a.png", at_least=25)
+    assert (image.size, full_size) == ((150, 100), (600, 400))
+    assert decode(tmp_path / "a.png").image.size == (600, 400)

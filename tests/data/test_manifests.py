@@ -1,0 +1,94 @@
+from pathlib import Path
+
+import pytest
+
+from hitfast import InputError
+from hitfast.data.catalog import read_catalog
+from tests import tiny
+
+CLEAN = "path,category\nimg/a 1.jpg,dog/big one\nimg/é.PNG,café\nimg/a 1.jpg,café\n"
+EXPECTED = [("a 1.jpg", "café"), ("é.PNG", "café"), ("a 1.jpg", "dog/big one")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "img").mkdir()
+    for name in ("a 1.jpg", "é.PNG", "c.jpg"):
+        tiny.picture().save(tmp_path / "img" / name)
+
+    def read(text, encoding="utf-8", part="train"):
+        (tmp_path / "table.csv").write_bytes(text.encode(encoding))
+        catalog = read_catalog(tmp_path / "table.csv")
+        return [(Path(source).name, catalog.tree.path(leaf)) for source, leaf in getattr(catalog, part)]
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("separator", "newline"), [(",", "\n"), (";", "\r\n"), ("\t", "\r"), (" ", "\r\n")])
+def test_however_it_was_saved(read, caplog, encoding, separator, newline):
+    assert read(CLEAN.replace(",", separator).replace("\n", newline), encoding) == EXPECTED
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.partition("\n")[2],
+        "My pets,,\nsep=,\n,,\n" + CLEAN.replace("\n", ",,\n\n"),
+        CLEAN + CLEAN,
+        CLEAN.replace("/", "\\"),
+        CLEAN.replace(",", " , ").replace("dog/", "dog / "),
+        ',Label,Note,File Name\n0,dog/big one|café,"x, y",./img/a 1.jpg\n1,café,,img/é.PNG',
+        ',file,species\n0,img/a 1.jpg,"dog/big one; café"\n1,img/é.PNG,café',
+        '# a comment\n"img/a 1.jpg"   dog/big one\nimg/é.PNG café\n# img/c.jpg cat\nimg/a 1.jpg café',
+    ],
+)
+def test_however_it_was_typed(read, caplog, text):
+    assert read(text) == EXPECTED
+    assert not caplog.text
+
+
+def test_a_split_column_holds_out_only_what_is_never_trained(read, caplog):
+    text = "path,label,split\nimg/a 1.jpg,0,train\nimg/é.PNG,1,Train\nimg/c.jpg,1,val\nimg/a 1.jpg,1,test\n"
+    assert read(text, part="held_out") == [("c.jpg", "1")]
+    assert "also listed for training" in caplog.text
+
+
+def test_an_image_of_several_categories_is_on_one_side(tmp_path):
+    tiny.write_tree(tmp_path, ["faces"], each=60)
+    (tmp_path / "list.txt").write_text("\n".join(f"faces/{i}.png hair/{i % 2}|age/{i % 3}" for i in range(60)))
+    catalog = read_catalog(tmp_path / "list.txt")
+    train, held_out = ({source for source, _ in side} for side in (catalog.train, catalog.held_out))
+    assert held_out
+    assert train.isdisjoint(held_out)
+    assert len(catalog.train) + len(catalog.held_out) == 120
+
+
+def test_lines_that_cannot_be_used_are_named(read, caplog):
+    assert read(CLEAN.replace("\n", "\nimg/c.jpg,\n", 1) + ",cat\nimg/gone.jpg,café\n") == EXPECTED
+    for problem in ("line 2 of", "line 6 of", "gone.jpg: No such file"):
+        assert problem in caplog.text
+
+
+def test_categories_that_differ_only_in_case_are_pointed_out(read, caplog):
+    read(CLEAN + "img/c.jpg,Café\n")
+    assert "'Café', 'café' differ only in spelling" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no line with an image and its category"),
+        ("img/c.jpg\nimg/é.PNG\n", "no line with an image and its category"),
+        ("path,species,breed\nimg/c.jpg,dog,pug\n", "which column .* category among 'path', 'species', 'breed'"),
+        ("c.jpg,cat\nd.jpg,dog\n", "none of the images .* paths start from"),
+        ("img/c.jpg -1 1 -1\nimg/é.PNG 1 1 -1\n", "line 1 .* several numbers"),
+        (CLEAN + "img/c.jpg,black, white\n", "line 5 .* more cells"),
+        (CLEAN + 'img/c.jpg,"cat\nimg/é.PNG,dog\n', "line 6 .* quote"),
+        ("path,label,split\nimg/c.jpg,a,2\n", "line 2 .* split '2'"),
+    ],
+)
+def test_an_ambiguous_table_gets_the_cause(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
