@@ -20,8 +20,9 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Check every image, and print the tree that training would see, with its counts and every problem."""
-    from hitfast.data.catalog import FEW_IMAGES, HELD_OUT_SHARE, read_catalog
+    from hitfast.data.catalog import HELD_OUT_SHARE, read_catalog
     from hitfast.data.files import Findings
+    from hitfast.data.groups import FEW_IMAGES
     from hitfast.training.config import Config
 
     share, findings = Config(held_out=HELD_OUT_SHARE if held_out is None else held_out).held_out, Findings()

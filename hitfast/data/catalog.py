@@ -3,9 +3,8 @@
 import hashlib
 import logging
 import os
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,24 +12,32 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from hitfast.data.checking import ImageFile, check_files
-from hitfast.data.datasets import DatasetItem, list_dataset
+from hitfast.data.checking import check_files
+from hitfast.data.datasets import list_dataset
 from hitfast.data.files import Findings
+from hitfast.data.groups import (
+    Groups,
+    Source,
+    file_name,
+    hold_out,
+    leaf_for,
+    merged,
+    note_twins,
+    on_leaves,
+    sources_of,
+    spelled,
+    unseen,
+)
 from hitfast.data.images import ImageLike
 from hitfast.data.layouts import Entry, list_folder
 from hitfast.data.manifests import list_manifest
-from hitfast.data.tree import Category, CategoryTree, as_category, inner_nodes, loosely
-from hitfast.errors import InputError, listed, printable
+from hitfast.data.tree import Category, CategoryTree, as_category, inner_nodes
+from hitfast.errors import InputError, printable
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location] | Dataset[Any] | Sequence[tuple[ImageLike, str | Sequence[str]]]
-Source = ImageFile | DatasetItem
-Groups = dict[Category, list[Source]]
 
 HELD_OUT_SHARE = 0.1
-FEW_IMAGES = 8
-"""Holding out never leaves a leaf with fewer, and fewer beside subcategories are strays."""
-_OTHER = "other"
 _MOST_LOGGED = 50
 _log = logging.getLogger(__name__)
 
@@ -56,7 +63,7 @@ class Catalog:
 
     def digest(self) -> str:
         """Changes with the names and the categories of the training images, and not with where the set lies."""
-        names = "\n".join(f"{leaf} {_name(source)}" for source, leaf in self.train)
+        names = "\n".join(f"{leaf} {file_name(source)}" for source, leaf in self.train)
         return hashlib.sha256(os.fsencode(names)).hexdigest()
 
 
@@ -81,14 +88,14 @@ def read_catalog(
     found = findings or Findings()
     with _logged(found.problems if findings is None else []):
         parts = _read_parts(data, found, [as_category(leaf) for leaf in leaves], size)
-        train, held_out = _on_leaves(_merged(part.train for part in parts), _merged(p.held_out for p in parts), found)
-        held_out = _unseen(held_out, train, found)
-        given = _sources(held_out)
-        unsplit = _merged(part.train for part in parts if given.isdisjoint(_sources(part.held_out)))
-        train, made = _hold_out(train, _sources(unsplit), held_out_share)
-        train, held_out = _merged([train], depth), _merged([held_out, made], depth)
+        train, held_out = on_leaves(merged(part.train for part in parts), merged(p.held_out for p in parts), found)
+        held_out = unseen(held_out, train, found)
+        given = sources_of(held_out)
+        unsplit = merged(part.train for part in parts if given.isdisjoint(sources_of(part.held_out)))
+        train, made = hold_out(train, sources_of(unsplit), held_out_share)
+        train, held_out = merged([train], depth), merged([held_out, made], depth)
         tree = CategoryTree(train)
-        _note_twins(tree, found)
+        note_twins(tree, found)
 
     def examples(groups: Groups) -> list[Example]:
         return [Example(source, leaf) for leaf in tree.leaves for source in groups.get(tree.nodes[leaf], ())]
@@ -113,10 +120,10 @@ def _read_parts(data: Data, findings: Findings, leaves: list[Category], size: in
     listings = {origin: _list(origin, findings, leaves) for origin in origins}
     categories = {entry.category for entries in listings.values() for entry in entries if not entry.held_out}
     inner = inner_nodes(categories)
-    CategoryTree({_leaf_for(category, inner) for category in categories} - inner)  # refuse before the slow part
+    CategoryTree({leaf_for(category, inner) for category in categories} - inner)  # refuse before the slow part
     parts = [_checked(entries, origin, findings) for origin, entries in listings.items()]
     for category in sorted(categories.difference(*(part.train for part in parts)) - inner):
-        findings.problems.append(f"Not a category: no image of {_spelled(category)} can be read")
+        findings.problems.append(f"Not a category: no image of {spelled(category)} can be read")
     return parts
 
 
@@ -133,92 +140,6 @@ def _checked(entries: list[Entry], origin: Path, findings: Findings) -> _Part:
         if entry.path in files:
             (part.held_out if entry.held_out else part.train)[entry.category].append(files[entry.path])
     return part
-
-
-def _merged(several: Iterable[Groups], depth: int = 0) -> Groups:
-    merged: Groups = defaultdict(list)
-    for groups in several:
-        for category in sorted(groups):
-            merged[category[: depth or None]] += groups[category]
-    return {category: list(dict.fromkeys(sources)) for category, sources in merged.items()}
-
-
-def _sources(groups: Groups) -> set[Source]:
-    return set().union(*groups.values())
-
-
-def _on_leaves(train: Groups, held_out: Groups, findings: Findings) -> tuple[Groups, Groups]:
-    """Images beside subcategories become a leaf of their own, and held-out ones need a leaf that is trained."""
-    inner = inner_nodes(train)
-    placed: Groups = {category: sources for category, sources in train.items() if category not in inner}
-    for category in sorted(inner & train.keys()):
-        sources, leaf = train[category], _leaf_for(category, inner)
-        if category and len(sources) >= FEW_IMAGES:
-            placed[leaf] = placed.get(leaf, []) + sources
-            findings.problems.append(
-                f"{len(sources):,} images of {_spelled(category)} are in none of its subcategories, and are trained "
-                f"as {_spelled(leaf)}"
-            )
-        else:
-            cause = f"are in no subcategory of {_spelled(category)}" if category else "have no category"
-            findings.problems.append(f"Not used, because they {cause}: {listed(sources, FEW_IMAGES)}")
-    kept: Groups = defaultdict(list)
-    for category, sources in sorted(held_out.items()):
-        if (leaf := _leaf_for(category, inner)) in placed:
-            kept[leaf] += sources
-        else:
-            cause = f"{_spelled(category)} is not a leaf in training" if category else "they have no category"
-            findings.problems.append(f"Held-out images not used, because {cause}: {listed(sources, 3)}")
-    return placed, kept
-
-
-def _leaf_for(category: Category, inner: set[Category]) -> Category:
-    while category and category in inner:
-        category = (*category, _OTHER)
-    return category
-
-
-def _note_twins(tree: CategoryTree, findings: Findings) -> None:
-    for children in tree.children:
-        alike = defaultdict(list)
-        for child in children:
-            alike[loosely(tree.nodes[child])].append(repr(tree.path(child)))
-        for paths in alike.values():
-            if len(paths) > 1:
-                findings.problems.append(f"{listed(paths)} differ only in spelling, and are separate categories")
-
-
-def _unseen(held_out: Groups, train: Groups, findings: Findings) -> Groups:
-    trained = _sources(train) if held_out else set()
-    if both := sorted({str(source) for sources in held_out.values() for source in sources if source in trained}):
-        findings.problems.append(f"Not held out, because they are also listed for training: {listed(both, 10)}")
-    return {leaf: [source for source in sources if source not in trained] for leaf, sources in held_out.items()}
-
-
-def _hold_out(groups: Groups, candidates: set[Source], share: float) -> tuple[Groups, Groups]:
-    """An image's name decides its side, so that adding, removing or refiling images moves no other one."""
-    chosen: set[Source] = set()
-    for sources in groups.values():
-        names = {source: _name(source) for source in sources if source in candidates}
-        namesakes = Counter(names.values())
-        for source, name in names.items():
-            key = name if namesakes[name] == 1 else unicodedata.normalize("NFC", "/".join(Path(str(source)).parts[-2:]))
-            if int.from_bytes(hashlib.sha256(os.fsencode(key)).digest()[:4]) < share * 2**32:
-                chosen.add(source)
-    small = [sources for sources in groups.values() if sum(source not in chosen for source in sources) < FEW_IMAGES]
-    chosen.difference_update(*small)
-    return (
-        {leaf: [source for source in sources if source not in chosen] for leaf, sources in groups.items()},
-        {leaf: [source for source in sources if source in chosen] for leaf, sources in groups.items()},
-    )
-
-
-def _name(source: Source) -> str:
-    return unicodedata.normalize("NFC", str(source).rpartition(os.sep)[2])
-
-
-def _spelled(category: Category) -> str:
-    return repr("/".join(category))
 
 
 @contextmanager

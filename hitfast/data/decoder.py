@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from hitfast.console import tracked
-from hitfast.data.catalog import Example, Source
+from hitfast.data.catalog import Example
 from hitfast.data.checking import ImageFile
+from hitfast.data.groups import Source
 from hitfast.data.workers import BATCH, started_ahead, thread_count
 from hitfast.errors import InputError, listed, printable
 
