@@ -6,19 +6,44 @@ from typing import TYPE_CHECKING, Any
 from hitfast.errors import InputError
 
 if TYPE_CHECKING:
-    from hitfast import ops
+    from hitfast import nn, ops
+    from hitfast.hit.evaluation import Evaluator
+    from hitfast.hit.extension import HITExtender
     from hitfast.hit.model import HIT, load
+    from hitfast.hit.scoring import Scoring
     from hitfast.hit.trainer import HITTrainer
+    from hitfast.nn.patching import patch, unpatch
 
-__all__ = ["HIT", "HITTrainer", "InputError", "load", "ops"]
+__all__ = [
+    "HIT",
+    "Evaluator",
+    "HITExtender",
+    "HITTrainer",
+    "InputError",
+    "Scoring",
+    "load",
+    "nn",
+    "ops",
+    "patch",
+    "unpatch",
+]
 
 # Imported on first use, so that `hitfast --help` does not wait for torch.
-_HOMES = {"HIT": "hitfast.hit.model", "load": "hitfast.hit.model", "HITTrainer": "hitfast.hit.trainer"}
+_HOMES = {
+    "HIT": "hitfast.hit.model",
+    "load": "hitfast.hit.model",
+    "HITTrainer": "hitfast.hit.trainer",
+    "HITExtender": "hitfast.hit.extension",
+    "Evaluator": "hitfast.hit.evaluation",
+    "Scoring": "hitfast.hit.scoring",
+    "patch": "hitfast.nn.patching",
+    "unpatch": "hitfast.nn.patching",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("hitfast.ops")
+    if name in ("nn", "ops"):
+        return import_module(f"hitfast.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'hitfast' has no attribute {name!r}")

@@ -16,7 +16,8 @@ from hitfast.bench import plain_ops
 from hitfast.bench.op_cases import OpCase, headline_cases, two_level_tree
 from hitfast.bench.plain_hit import PlainNetworks, plain_step
 from hitfast.bench.timing import Timing, measure
-from hitfast.data.photos import load_photos
+from hitfast.data.catalog import read_catalog
+from hitfast.data.decoder import read_squares
 from hitfast.hit.config import configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
@@ -156,7 +157,7 @@ def data_suite(device: torch.device, count: int = _LOADED_IMAGES) -> Iterator[Co
         return torch.cat(list(loader))
 
     variants: dict[str, Callable[[], Timing]] = {
-        OURS: partial(time, lambda folder: load_photos(folder, 128, device).pixels),
+        OURS: partial(time, lambda folder: read_squares(read_catalog(folder, 0).train, 128, device)[0]),
         "eager": partial(time, plain),
     }
     yield Comparison(f"load {count} JPEGs, 512 to 128 px", variants, images=count)

@@ -8,6 +8,12 @@ import typer
 from hitfast.cli.bench import bench
 from hitfast.cli.demo import demo
 from hitfast.cli.doctor import doctor
+from hitfast.cli.evaluate import evaluate
+from hitfast.cli.export import export
+from hitfast.cli.extend import extend
+from hitfast.cli.inspect import inspect
+from hitfast.cli.interpolate import interpolate, style
+from hitfast.cli.plot import plot
 from hitfast.cli.train import train
 from hitfast.cli.translate import translate
 from hitfast.console import ConsoleHandler, report_error
@@ -20,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, train, translate, bench, doctor):
+for command in (demo, inspect, train, translate, style, interpolate, evaluate, plot, extend, export, bench, doctor):
     app.command()(command)
 
 

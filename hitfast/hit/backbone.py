@@ -1,9 +1,7 @@
 """The frozen, pretrained ResNet whose features the `fast` recipe judges by."""
 
 import hashlib
-import json
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from hitfast.errors import InputError
+from hitfast.pretrained import loading, locate
 
 
 class Backbone(nn.Module):
@@ -47,37 +45,17 @@ def load_backbone(source: str) -> Backbone:
     """A timm ResNet: its name on Hugging Face, a folder with that repository's files, or ResNet-18's weights file."""
     import timm  # takes seconds, and translating never needs it
 
-    try:
-        config_file, weights_file = _files(source)
-        config: dict[str, Any] = json.loads(config_file.read_bytes()) if config_file else {"architecture": "resnet18"}
+    advice = "give local weights with --backbone PATH, or train without one with --backbone none"
+    with loading(f"the backbone {source!r}", advice):
+        config, weights_file = locate(source)
+        architecture = config.get("architecture", "resnet18")
         statistics = {key: value for key, value in config.get("pretrained_cfg", {}).items() if key in ("mean", "std")}
-        resnet = timm.create_model(config["architecture"], num_classes=0, pretrained_cfg_overlay=statistics)
+        resnet = timm.create_model(architecture, num_classes=0, pretrained_cfg_overlay=statistics)
         if not isinstance(resnet, timm.models.ResNet):
-            raise ValueError(f"{config['architecture']} is not one of timm's ResNets")
+            raise ValueError(f"{architecture} is not one of timm's ResNets")
         weights = {name: value for name, value in load_file(weights_file).items() if not name.startswith("fc.")}
         resnet.load_state_dict(weights)
-    except Exception as error:  # the hub's client, safetensors and timm each have errors of their own
-        cause = str(error).strip().partition("\n")[0].rstrip(".: ")
-        raise InputError(
-            f"cannot load the backbone {source!r} ({type(error).__name__}: {cause}); "
-            "give local weights with --backbone PATH, or train without one with --backbone none"
-        ) from error
     return Backbone(resnet)
-
-
-def _files(source: str) -> tuple[Path | None, Path]:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path / "config.json", path / "model.safetensors"
-    if path.is_file():
-        beside = path.with_name("config.json")
-        return (beside if path.name == "model.safetensors" and beside.exists() else None), path
-    if path.is_absolute() or source.startswith(".") or path.suffix == ".safetensors":
-        raise FileNotFoundError("no such file or folder")
-    from huggingface_hub import hf_hub_download
-
-    repository = source if "/" in source else f"timm/{source}"
-    return Path(hf_hub_download(repository, "config.json")), Path(hf_hub_download(repository, "model.safetensors"))
 
 
 def _fold_batch_norms(resnet: nn.Module) -> None:

@@ -33,6 +33,7 @@ class HITConfig(Config):
     margin: float = 200.0
     gaussian_fit_steps: int = 400
     targets: Literal["leaves", "levels"] = "leaves"
+    first_target_level: int = 0
 
     source_share: float = setting(0.5, 0, 1)
     styles_per_source: int = setting(2, 1)

@@ -87,7 +87,7 @@ class ResidualBlocks(nn.Module):
         """`modulation` is a (gamma, beta) for each convolution, with any whole number of rows for each sample."""
         pairs: Sequence[tuple[Tensor | None, Tensor | None]] = modulation or [(None, None)] * len(self.convs)
         weights = [conv.get_parameter("weight").to(x.dtype) for conv in self.convs]
-        styles = len(modulation[0][0]) // len(x) if modulation else 1
+        styles = modulation[0][0].shape[0] // x.shape[0] if modulation else 1
         for i in range(0, len(weights), 2):
             x = ops.adain_resblock(
                 x,

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +14,19 @@ from torch import Tensor, nn
 from hitfast.data.images import ImageLike, ValueRange, decode, from_pixels, square, to_images, to_pixels
 from hitfast.data.tree import CategoryTree
 from hitfast.errors import InputError
+from hitfast.hit import interpolation
 from hitfast.hit.config import HITConfig
-from hitfast.hit.gaussians import NestedGaussians
 from hitfast.hit.generators import Generator
+from hitfast.hit.styles import is_style_file, load_styles, save_styles
+from hitfast.nn import NestedGaussians
 from hitfast.training import storage
 from hitfast.training.devices import choose_device, choose_dtype, placed
 from hitfast.training.replay import Replays
 from hitfast.training.run_folder import MODEL_FILE
+
+if TYPE_CHECKING:
+    from hitfast.data.catalog import Data
+    from hitfast.metrics.report import Report
 
 MAX_NATIVE_PIXELS = 4096 * 4096
 _MAX_ASPECT = 32  # a longer strip is squeezed to this for the network, which bounds its memory
@@ -81,7 +88,7 @@ class HIT(nn.Module):
         Args:
             image: a path, PIL image, array or tensor.
             to: a node's name or path, such as "dog" or "dog/samoyed". Give either this or `like`.
-            like: a reference image, whose style the one result takes.
+            like: a reference image, whose style the one result takes, or a .json file of styles, for a result each.
             seed: makes the styles drawn from `to` repeatable.
             native: run at the image's own resolution, not at the scale the model was trained at.
             value_range: the values of black and white in arrays and tensors. Without it, floats are read as 0 to 1,
@@ -102,7 +109,7 @@ class HIT(nn.Module):
             raise InputError("give either a target (to) or a reference image (like)")
         if n > 1:
             raise InputError("a reference image gives one result; for several, give a target (to)")
-        return self.style_of(like, value_range)
+        return load_styles(self, like) if is_style_file(like) else self.style_of(like, value_range)
 
     @torch.no_grad()
     def render(
@@ -122,6 +129,37 @@ class HIT(nn.Module):
         for some in styles.split(max(1, _PIXELS_A_PASS // (picture.width * picture.height))):
             for result in to_images(self._restyle(content, some, batch)):
                 yield result.resize(full_size, Image.Resampling.BICUBIC)
+
+    def interpolate(
+        self,
+        image: ImageLike,
+        stops: Sequence[ImageLike],
+        steps: int = 8,
+        *,
+        seed: int | None = None,
+        loop: bool = False,
+    ) -> Iterator[Image.Image]:
+        """Yield `image` on its way through `stops`: categories, reference images, style tensors or saved styles."""
+        return self.render(image, interpolation.route(self, image, stops, steps, seed, loop).styles)
+
+    def save_styles(self, styles: Tensor, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write [N, D] styles as JSON, which `load_styles` and `like` read."""
+        save_styles(self, styles, path, overwrite)
+
+    def load_styles(self, path: str | os.PathLike[str]) -> Tensor:
+        return load_styles(self, path)
+
+    def evaluate(self, data: "Data", **options: Any) -> "Report":
+        """Score translations of `data`'s held-out photographs. The options are those of `hitfast.Evaluator`."""
+        from hitfast.hit.evaluation import Evaluator  # timm takes seconds to import
+
+        return Evaluator(self, data, **options)(self, progress=True)
+
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> float:
+        """Write `.onnx`, or `.pt2` for `torch.export`. Returns the result's largest difference from this model."""
+        from hitfast.hit.export import write_export
+
+        return write_export(self, path, overwrite=overwrite)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the one file that `hitfast.load` needs."""

@@ -80,7 +80,8 @@ class Objective:
 
     def draw_styles(self, sources: int, each: int) -> tuple[Tensor, Tensor]:
         """A target for each source, and `each` styles of that target."""
-        targets = self.hierarchy.draw_targets(sources, self.config.targets == "leaves", self.rng)
+        leaves_only, first_level = self.config.targets == "leaves", self.config.first_target_level
+        targets = self.hierarchy.draw_targets(sources, leaves_only, self.rng, first_level)
         noise = torch.randn(sources * each, self.config.style_dim, generator=self.rng, device=targets.device)
         return targets, self.gaussians.styles(targets.repeat_interleave(each), noise)
 

@@ -60,8 +60,7 @@ class Step:
         self._critic_adam.minimise(critic_terms)
         self._critics.requires_grad_(False)
         generator_terms = objective.generator_terms(made, seen, leaves[:n])
-        self._generator_adam.minimise(generator_terms)
-        if self._average:
+        if self._generator_adam.minimise(generator_terms) and self._average:
             self._average.follow(self._model.parameters())
         named = {"generator": generator_terms, "discriminator": critic_terms}
         return {f"{network}/{name}": loss for network, terms in named.items() for name, loss in terms.items()}

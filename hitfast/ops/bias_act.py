@@ -55,10 +55,7 @@ def conv2d_act(
     pad: int = 0,
     padding_mode: str = "reflect",
 ) -> Tensor:
-    """`bias_act(F.conv2d(x, weight, None, stride, padding), bias, ...)`, with the bias added wherever it costs least.
-
-    As after an in-place ReLU, do not modify the result before the backward pass.
-    """
+    """`bias_act(F.conv2d(x, weight, None, stride, padding), bias, ...)`, with the bias added where it costs least."""
     if x.ndim != 4 or weight.ndim != 4:
         raise ValueError(f"conv2d_act takes a 4-D input and weight, not {list(x.shape)} and {list(weight.shape)}")
     check_bias("conv2d_act", bias, weight.shape[0])

@@ -29,7 +29,8 @@ def bias_act_reference(x: Tensor, bias: Tensor | None, epilogue: Epilogue, *, ov
     if bias is not None:
         x = x + packed_bias(bias.to(x.dtype), input_block)[:, None, None]
     if slope != 1:
-        x = F.leaky_relu(x, slope, inplace=overwrite and slope >= 0)
+        # In place, the derivative reads the output, which the caller may overwrite unless padding copies it.
+        x = F.leaky_relu(x, slope, inplace=overwrite and slope >= 0 and (pad > 0 or not x.requires_grad))
     if input_block > 1:
         x = depth_to_space(x, input_block)
     x = pad2d(x, pad, padding_mode)

@@ -117,7 +117,10 @@ def _check_shapes(op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None,
         raise ValueError(f"styles_per_sample must be at least 1, not {styles}")
     rows, channels = shape[0] * styles, shape[1]
     for affine in (gamma, beta):
-        if affine is not None and affine.shape not in ((rows, channels), (channels,), (1, channels)):
+        if affine is None:
+            continue
+        # By rank first: comparing a batch size with a channel count would leave a guard in an exported program.
+        if affine.shape not in (((rows, channels), (1, channels)) if affine.ndim == 2 else ((channels,),)):
             raise ValueError(
                 f"{op} takes a scale and shift of shape [{rows}, {channels}] or [{channels}], not {list(affine.shape)}"
             )

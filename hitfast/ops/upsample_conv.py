@@ -26,7 +26,9 @@ def upsample_conv2d(
     """
     groups = check_same_conv("upsample_conv2d", x, weight, bias, padding_mode)
     k = weight.shape[-1]
-    if groups > 1 or k not in (3, 5) or min(x.shape[2:]) < 2:
+    # The mending of a reflected ring exports with guards on the batch size, and to wrong ONNX.
+    exported_ring = padding_mode == "reflect" and torch.compiler.is_exporting()
+    if exported_ring or groups > 1 or k not in (3, 5) or min(x.shape[2:]) < 2:
         y = upsample_conv2d_reference(x, weight, None if bias is None else bias.to(weight.dtype), padding_mode)
     elif k == 3:
         y = _as_transposed(x, weight, bias, padding_mode)
@@ -39,7 +41,7 @@ def upsample_conv2d_reference(x: Tensor, weight: Tensor, bias: Tensor | None, pa
     return same_conv2d(F.interpolate(x, scale_factor=2), weight, bias, padding_mode)
 
 
-def _pair_sums(weight: Tensor) -> Tensor:
+def pair_sums(weight: Tensor) -> Tensor:
     """[O, C, k + 1, k + 1]: on a doubled image, neighbouring taps that fall on one pixel add up."""
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
     # Not the pool's own padding, whose channels-last gradient is wrong on CUDA in torch 2.11 (pytorch/pytorch#188344).
@@ -54,7 +56,7 @@ def _small_map_mode(padding_mode: str) -> str:
 def _as_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
     """3x3: each output pixel sees 2x2 of the small map, which is a stride-2 transposed convolution."""
     dtype = convolution_dtype(x)
-    taps = _pair_sums(weight).flip(2, 3).transpose(0, 1).to(dtype)
+    taps = pair_sums(weight).flip(2, 3).transpose(0, 1).to(dtype)
     crop = 1
     if padding_mode != "zeros":
         x, crop = pad_image(x, 1, _small_map_mode(padding_mode)), 3
@@ -66,7 +68,7 @@ def _by_phase(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str,
     dtype = convolution_dtype(x)
     outputs, inputs = weight.shape[:2]
     # Odd pair sums serve a block's first row or column, even ones its second.
-    taps = _pair_sums(weight).to(dtype).reshape(outputs, inputs, 3, 2, 3, 2).flip(3, 5)
+    taps = pair_sums(weight).to(dtype).reshape(outputs, inputs, 3, 2, 3, 2).flip(3, 5)
     taps = taps.permute(3, 5, 0, 2, 4, 1).reshape(4 * outputs, 3, 3, inputs).permute(0, 3, 1, 2)
 
     def convolve(bias: Tensor | None) -> Tensor:

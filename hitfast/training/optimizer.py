@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from hitfast.training.distributed import GradientPool
+
 
 class Adam(nn.Module):
     """Fused Adam. Its moments are this module's buffers, so they are saved and restored like any weights."""
@@ -18,7 +20,7 @@ class Adam(nn.Module):
         """Trains the parameters that require a gradient, each at the rate of the longest prefix of its name."""
         super().__init__()
         trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-        self.weights = list(trained.values())
+        self.weights, self.pool = list(trained.values()), GradientPool()
         device = self.weights[0].device
         by_rate: dict[float, list[Tensor]] = {}
         for name, weight in trained.items():
@@ -37,16 +39,20 @@ class Adam(nn.Module):
             for key, tensor in state.items():
                 self.register_buffer(f"{name.replace('.', '/')}/{key}", tensor)
 
-    def minimise(self, terms: Mapping[str, Tensor]) -> None:
-        """One update that lowers the sum of `terms`."""
+    def minimise(self, terms: Mapping[str, Tensor]) -> bool:
+        """One update that lowers the sum of `terms`. False if the gradients were only kept for a later one."""
         # Not through their sum, for which every term's backward would have to wait.
         torch.autograd.backward([term for term in terms.values() if term.requires_grad], inputs=self.weights)
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if not self.pool.combine(gradients):
+            self._adam.zero_grad()
+            return False
         not_finite = torch.nn.utils.get_total_norm(gradients, foreach=None).isfinite().logical_not().float()
         self._adam.found_inf = not_finite  # type: ignore[attr-defined]  # as torch.amp.GradScaler hands it over
         self._adam.step()
         self._adam.zero_grad()
         self.skipped.add_(1).mul_(not_finite)
+        return True
 
     def scale_rates(self, scale: float) -> None:
         if scale != self._rate_scale:

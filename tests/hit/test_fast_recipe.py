@@ -9,10 +9,10 @@ from hitfast.data.tree import CategoryTree
 from hitfast.hit import losses
 from hitfast.hit.backbone import load_backbone
 from hitfast.hit.config import configure
-from hitfast.hit.gaussians import NestedGaussians
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics
+from hitfast.nn import NestedGaussians
 from tests import tiny
 
 

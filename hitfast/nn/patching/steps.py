@@ -12,7 +12,7 @@ from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.bias_act import pad_image
 from hitfast.ops.launch import on_gpu
 from hitfast.ops.same_conv import same_conv2d
-from hitfast.ops.upsample_conv import _pair_sums
+from hitfast.ops.upsample_conv import pair_sums
 
 Pair = tuple[int, int]
 
@@ -171,7 +171,7 @@ def conv_pool(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A zero-padded convolution of side k and a 2x2 average are one convolution of side k + 1 and stride 2."""
     x, weight, reach = _operand(x), _operand(weight), weight.shape[-1] // 2
     if _repays_new_weights(x, weight, 1) and (reach or on_gpu(x)):
-        return F.conv2d(x, (_pair_sums(weight) / 4).to(weight.dtype), bias, stride=2, padding=reach)
+        return F.conv2d(x, (pair_sums(weight) / 4).to(weight.dtype), bias, stride=2, padding=reach)
     return pool(F.conv2d(x, weight, bias, padding=reach)) if reach else F.conv2d(pool(x), weight, bias)
 
 

@@ -1,3 +1,0 @@
-from hitfast.nn import NestedGaussians
-
-__all__ = ["NestedGaussians"]
