@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import hitfast
 from hitfast import ops
-from hitfast.nn.patching import patch
 from hitfast.ops.selfcheck import relative_error
 
 STYLE = 5
@@ -177,7 +177,7 @@ def twins(build, device="cpu", dtype=torch.float32, **options):
     torch.manual_seed(0)
     model = build().to(device, dtype)
     patched = copy.deepcopy(model)
-    patch(patched, **options)
+    hitfast.patch(patched, **options)
     return model, patched
 
 

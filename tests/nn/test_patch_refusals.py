@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import hitfast
 from hitfast import ops
 from hitfast.nn import InstanceNorm2d
-from hitfast.nn.patching import patch, steps
+from hitfast.nn.patching import steps
 from tests.nn.hosts import Assigning, Resnet, SampleNorm, Skip, assert_same, inputs_for, stage, twins
 
 GAIN = 2.0
@@ -80,7 +81,7 @@ def frozen(self, x):
 def test_a_forward_that_does_more_than_compute_runs_itself_and_its_parts_are_fused(forward, reason):
     model, patched = twins(lambda: named("Host", Skip, forward)(*stage(3, 3)))
     CALLS.clear()
-    report = patch(patched)
+    report = hitfast.patch(patched)
     assert not CALLS
     assert not hasattr(patched, "last")
     assert [entry.path for entry in report.replaced] == ["body"]
@@ -106,7 +107,7 @@ def test_a_hand_written_norm_is_examined_again_when_a_setting_changes():
 
 def test_running_statistics_are_still_kept():
     model, patched = twins(lambda: nn.Sequential(*stage(3, 3), nn.InstanceNorm2d(3, track_running_stats=True)))
-    assert patch(patched).left == [("4", "InstanceNorm2d", "tracks running statistics")]
+    assert hitfast.patch(patched).left == [("4", "InstanceNorm2d", "tracks running statistics")]
     (x,) = inputs_for(model)
     torch.testing.assert_close(patched(x), model(x))
     torch.testing.assert_close(patched.state_dict(), model.state_dict())
@@ -124,7 +125,7 @@ def test_a_wrong_gradient_is_caught_by_example_inputs(monkeypatch):
     model = Resnet()
     monkeypatch.setattr(steps._WithZeroGradients, "backward", lambda ctx, grad: (100 * grad, *[None] * len(ctx.unused)))
     with pytest.warns(ops.FallbackWarning, match="leaves the whole Resnet"):
-        assert not patch(model, inputs_for(model)).replaced
+        assert not hitfast.patch(model, inputs_for(model)).replaced
     assert type(model) is Resnet
 
 
@@ -148,7 +149,7 @@ def test_the_hosts_own_errors_come_through():
 def test_the_report_names_runs_and_reasons():
     model = nn.Sequential(*stage(3, 3), nn.Dropout(), *stage(3, 3), nn.BatchNorm2d(3), InstanceNorm2d(3))
     model.append(torch.jit.script(nn.Tanh()))
-    assert str(patch(model)).splitlines() == [
+    assert str(hitfast.patch(model)).splitlines() == [
         "Replaced:",
         "  [0:4]  Sequential             norms: 1, activations: 1, cancelled biases: 1",
         "  [5:9]  Sequential             norms: 1, activations: 1, cancelled biases: 1",
@@ -163,6 +164,6 @@ def test_the_report_names_runs_and_reasons():
 
 def test_wrong_arguments():
     with pytest.raises(TypeError, match="each network"):
-        patch({"generator": Resnet()})
+        hitfast.patch({"generator": Resnet()})
     with pytest.raises(TypeError, match="example_inputs"):
-        patch(Resnet(), {"x": torch.zeros(1)})
+        hitfast.patch(Resnet(), {"x": torch.zeros(1)})

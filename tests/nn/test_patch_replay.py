@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 
+import hitfast
 from hitfast import ops
-from hitfast.nn.patching import patch, replay
+from hitfast.nn.patching import replay
 from tests.conftest import ON_GPU
 from tests.nn.hosts import HOSTS, Resnet, Styled, inputs_for, twins
 from tests.training.recorded_graph import pretend_cuda
@@ -34,7 +35,7 @@ def captures(model):
 def assert_replay_is_invisible(host, device, job):
     """`job` yields tensors. Returns the number of captures."""
     plain, replayed = twins(host, device)
-    patch(plain, cuda_graphs=False)
+    hitfast.patch(plain, cuda_graphs=False)
     found = []
     for model in (plain, replayed):
         torch.manual_seed(1)

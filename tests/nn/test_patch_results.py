@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import hitfast
 from hitfast import ops
-from hitfast.nn.patching import patch, steps
+from hitfast.nn.patching import steps
 from hitfast.ops.selfcheck import relative_error
 from tests.conftest import kernels_on
 from tests.nn import hosts
@@ -185,6 +186,6 @@ def test_any_sequence_of_layers(gpu_rules, layers, batch):
 
 def test_example_inputs_compare_the_whole_model():
     model = Styled()
-    report = patch(model, inputs_for(model))
+    report = hitfast.patch(model, inputs_for(model))
     assert 0 < max(report.differences) < 1e-4
     assert "outputs differ by" in str(report)

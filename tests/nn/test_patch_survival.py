@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+import hitfast
 from hitfast import ops
-from hitfast.nn.patching import patch, unpatch
 from tests.nn.hosts import HOSTS, Assigning, Resnet, Skip, Styled, assert_same, inputs_for, results, stage, twins
 
 
@@ -25,11 +25,11 @@ def test_the_model_looks_the_same_and_unpatch_restores_it(host):
     model = host()
     before, kinds, attributes = looks(), [type(x) for x in model.modules()], [set(vars(x)) for x in model.modules()]
     for _ in range(2):
-        assert patch(model).replaced
+        assert hitfast.patch(model).replaced
         model(*inputs_for(model))
     assert looks() == before
     assert all(map(isinstance, model.modules(), kinds))
-    unpatch(model)
+    hitfast.unpatch(model)
     assert [type(x) for x in model.modules()] == kinds
     assert [set(vars(x)) for x in model.modules()] == attributes
 
@@ -53,7 +53,7 @@ class Restless(nn.Module):
 def test_patching_leaves_no_trace_even_with_example_inputs():
     model, x = Restless(), torch.randn(2, 3, 12, 12)
     state, rng, python_rng = copy.deepcopy(model.state_dict()), torch.get_rng_state(), random.getstate()
-    assert patch(model, x).replaced
+    assert hitfast.patch(model, x).replaced
     assert torch.equal(torch.get_rng_state(), rng)
     assert (random.getstate(), model.calls) == (python_rng, 0)
     assert all(x.grad is None for x in model.parameters())

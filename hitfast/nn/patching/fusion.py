@@ -126,7 +126,7 @@ def _activation_into_norm(node: Any) -> bool:
 
 def _activation_into_conv(node: Any) -> bool:
     reader = node.target in (steps.conv, steps.thin_conv) and _sole_reader(node, steps.activate)
-    if not reader or any(user.op == "output" for user in reader.users):  # the host may overwrite the result
+    if not reader:
         return False
     if node.target is steps.conv:
         if (node.kwargs["dilation"], node.kwargs["groups"]) != ((1, 1), 1):
