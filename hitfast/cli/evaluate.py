@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hitfast.cli.options import Device
+from hitfast.errors import InputError
 
 Dino = Annotated[
     str | None, Option(metavar="NAME|FOLDER", help="The DINOv2 to score with.", show_default="facebook/dinov2-small")
@@ -14,7 +15,9 @@ Dino = Annotated[
 
 def evaluate(
     run: Annotated[Path, Argument(help="A run folder or a model file.")],
-    data: Annotated[Path, Argument(help="Photographs, laid out as for training. The held-out ones are translated.")],
+    data: Annotated[
+        list[Path] | None, Argument(help="As for training. Its held-out part is translated.", show_default="the run's")
+    ] = None,
     samples: Annotated[int | None, Option(help="Translations to score.", show_default="1776")] = None,
     seed: Annotated[int, Option(help="Seed of the targets and styles.")] = 0,
     skip: Annotated[
@@ -30,10 +33,13 @@ def evaluate(
     """Score a model: image quality, accuracy, source match, diversity and memorisation."""
     from hitfast.hit.evaluation import Evaluator
     from hitfast.hit.model import load
+    from hitfast.training.records import data_of_run
 
     skipped = [name.strip().lower() for names in skip or () for name in names.split(",")]
     given: dict[str, Any] = {"samples": samples, "dino": dino, "inception": inception, "vgg": vgg}
     options = {name: value for name, value in given.items() if value is not None}
     model = load(run, device)
-    report = Evaluator(model, data, seed=seed, skip=skipped, **options)(model, progress=True)
+    if not (photographs := data or data_of_run(run)):
+        raise InputError(f"{run} does not say where its photographs are; give their folder too")
+    report = Evaluator(model, photographs, seed=seed, skip=skipped, **options)(model, progress=True)
     print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else report)

@@ -53,7 +53,7 @@ def style(
     out: Annotated[Path, Option(help="The .json file to write.")],
     to: Annotated[str | None, Option(help="The category to draw styles from.")] = None,
     like: Annotated[Path | None, Option(help="A reference image to read the style of.")] = None,
-    n: Annotated[int, Option("-n", help="How many to draw.")] = 1,
+    n: Annotated[int, Option("-n", min=1, max=100_000, help="How many to draw.")] = 1,
     seed: Annotated[int | None, Option(help="Draws the styles that translate draws with this seed.")] = None,
     device: Device = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier file.")] = False,

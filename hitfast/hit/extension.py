@@ -24,6 +24,7 @@ from hitfast.hit.trainer import HITTrainer
 from hitfast.metrics.photographs import of_each_leaf
 from hitfast.training import storage
 from hitfast.training.config import read_settings
+from hitfast.training.records import data_of_run
 from hitfast.training.run_folder import RunFolder
 
 _NEW_SHARE = 0.2
@@ -72,7 +73,7 @@ class HITExtender(HITTrainer):
 
     def _with_earlier_data(self, data: Data) -> Data:
         """`data`, after the run's own if it has none of the run's leaves."""
-        earlier, given = data_paths(self._description["data"] or []), data_paths(data)
+        earlier, given = data_of_run(self._origin.path), data_paths(data)
         if not given or not set(earlier).isdisjoint(path.resolve() for path in given):
             return data
         with suppress(InputError):  # a lone new category is no tree; any other fault will be met again

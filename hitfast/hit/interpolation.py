@@ -53,7 +53,7 @@ def _resolved(model: "HIT", stops: Sequence[ImageLike], seed: int | None) -> Ite
     for stop in stops:
         if isinstance(stop, str) and (node := _node(model, stop)) is not None:
             # The first visit has the style that `translate` draws for this seed, and each later one another.
-            yield model.tree.label(node), model.sample_style(stop, 1, None if seed is None else seed + visits[node])[0]
+            yield model.tree.label(node), model.sample_style(stop, 1, None if seed is None else seed ^ visits[node])[0]
             visits[node] += 1
         elif isinstance(stop, str | os.PathLike):
             styles = load_styles(model, stop) if is_style_file(stop) else model.style_of(stop)

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from hitfast.hit.model import HIT, load
 from hitfast.metrics.plots import curves_figure
 from hitfast.training import storage
 from hitfast.training.outputs import check_free
-from hitfast.training.run_folder import RunFolder
+from hitfast.training.records import data_of_run, run_around
 from hitfast.training.sheets import contact_sheet
 
 _NAMES = ("gaussians", "divergences", "losses", "levels")
@@ -46,8 +47,7 @@ def write_plots(
     top = model.tree.find(under)
     if not model.tree.children[top]:
         top = model.tree.ancestors(top)[-1]  # a leaf is shown among its siblings
-    records = RunFolder(given if given.is_dir() else given.parent)
-    in_a_run = records.config.is_file() and records.log.is_file()
+    records = run_around(given)
     folder = (
         Path(out).expanduser() if out else given / "plots" if given.is_dir() else given.parent / f"{given.stem}-plots"
     )
@@ -55,12 +55,12 @@ def write_plots(
     for file in files.values():
         check_free(file, overwrite or not out, [Path(image)] if image else [])
 
-    source = image or (_a_photograph(records, model) if in_a_run else None)
+    source = image or _a_photograph(given, model)
     plots: dict[str, Figure | Image.Image | None] = {
         "levels": levels_sheet(model, source, model.tree.find(under), seed) if source else None,
         "gaussians": ellipses_figure(model, top, by_umap if umap else by_pca),
         "divergences": divergence_figure(model, top),
-        "losses": curves_figure(records.log) if in_a_run else None,
+        "losses": curves_figure(records.log) if records and records.log.is_file() else None,
     }
     if not source:
         _log.warning("The sheet of levels needs a photograph: give one with --image.")
@@ -87,12 +87,10 @@ def levels_sheet(model: HIT, image: ImageLike, through: int = 0, seed: int = 0) 
     return contact_sheet(list(zip(firsts, *columns, strict=True)), ["source", *map(tree.label, nodes)])
 
 
-def _a_photograph(run: RunFolder, model: HIT) -> os.PathLike[str] | None:
+def _a_photograph(run: Path, model: HIT) -> Path | None:
     """From the run's data, if that is still there."""
-    data = storage.read_json(run.config, "run").get("data")
-    try:
-        catalog = read_catalog(data, findings=Findings(), leaves=model.tree.leaf_paths) if data else None
-    except (InputError, OSError):
-        return None
-    source = (catalog.held_out or catalog.train)[0].source if catalog else None
-    return source if isinstance(source, os.PathLike) else None
+    with suppress(InputError, OSError):
+        if data := data_of_run(run):
+            catalog = read_catalog(data, model.config.held_out, findings=Findings(), leaves=model.tree.leaf_paths)
+            return Path(str((catalog.held_out or catalog.train)[0].source))
+    return None

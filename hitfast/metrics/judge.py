@@ -24,6 +24,7 @@ Features = dict[str, Tensor]
 
 SAMPLES = 1776
 _FEWEST_A_LEAF = 4
+_FEWEST_SOURCES = 8
 _CLOSE_SHARE = 0.05
 
 
@@ -70,7 +71,7 @@ class Judge:
         self._probe = scores.LinearProbe(self._reference["dino"], leaves)
 
         unseen = held_out if len(held_out) > 1 else training
-        chosen = [unseen[i] for i in spread(len(unseen), max(samples // 4, 2))]
+        chosen = [unseen[i] for i in spread(len(unseen), max(samples // 4, _FEWEST_SOURCES))]
         sources = self._real(chosen, ["pixels", "layout", "dino"], "sources")
         self.sources, layouts = sources["pixels"], sources["layout"].to(device)
         self._usual_layout = layouts.mean(0)

@@ -160,6 +160,7 @@ def test_bad_options(folder, options, message):
 def test_a_real_model_scores_the_same_each_time_and_on_each_device(folder, device):
     model = HIT(HITConfig(size=32, width=8, precision="fp32"), TREE)
     expected = evaluator(folder, model, samples=16)(model)
+    model.to(device)
     with torch.inference_mode():
-        report = evaluator(folder, model.to(device), samples=16)(model)
+        report = evaluator(folder, model, samples=16)(model)
     assert report["fd_dinov2"] == pytest.approx(expected["fd_dinov2"], rel=0 if device == "cpu" else 0.05)
