@@ -69,15 +69,16 @@ class HITExtender(HITTrainer):
         settings = dataclasses.asdict(HITConfig().updated(self._description["settings"]))
         settings |= read_settings(Path(config).expanduser()) if config else {}
         settings |= {name: value for name, value in options.items() if value is not None}
-        super().__init__(self._with_earlier_data(data), out, **settings)
+        super().__init__(self._with_earlier_data(data, settings["depth"]), out, **settings)
 
-    def _with_earlier_data(self, data: Data) -> Data:
-        """`data`, after the run's own if it has none of the run's leaves."""
+    def _with_earlier_data(self, data: Data, depth: int) -> Data:
+        """`data`, after the run's own if it has none of the run's leaves. Seen photographs would then be there twice."""
         earlier, given = data_of_run(self._origin.path), data_paths(data)
-        if not given or not set(earlier).isdisjoint(path.resolve() for path in given):
+        if self._seen or not given or not set(earlier).isdisjoint(path.resolve() for path in given):
             return data
         with suppress(InputError):  # a lone new category is no tree; any other fault will be met again
-            if not set(self._old_tree.leaf_paths).isdisjoint(read_catalog(data, findings=Findings()).tree.leaf_paths):
+            found = read_catalog(data, depth=depth, findings=Findings()).tree.leaf_paths
+            if not set(self._old_tree.leaf_paths).isdisjoint(found):
                 return data
         return [*earlier, *given] if all(path.exists() for path in earlier) else data
 

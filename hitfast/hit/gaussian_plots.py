@@ -85,18 +85,8 @@ def _draw_panel(axes: Axes, model: HIT, top: int, project: Projection) -> None:
         colour, patch = _COLOURS[number % len(_COLOURS)], axes.add_patch(_ellipse(centre, covariance))
         if node in children:
             patch.set(facecolor=(colour, 0.1), edgecolor=colour, linewidth=2.2 if len(children) < 6 else 1, zorder=2)
-            halo = [withStroke(linewidth=3, foreground="white")]
-            axes.text(
-                float(centre[0]),
-                float(centre[1]),
-                str(number + 1),
-                color=colour,
-                weight="bold",
-                ha="center",
-                va="center",
-                path_effects=halo,
-                zorder=4,
-            )
+            mark = axes.annotate(str(number + 1), tuple(centre.tolist()), ha="center", va="center", weight="bold")
+            mark.set(color=colour, path_effects=[withStroke(linewidth=3, foreground="white")], zorder=4)
             handles.append(Line2D([], [], color=colour, linewidth=2))
         else:
             patch.set(fill=False, edgecolor=(colour, 0.45), linewidth=0.6)

@@ -45,7 +45,7 @@ def test_evaluate_prints_what_the_method_returns(command):
     line = "evaluate run data --samples 12 --dino dino --skip fid,diversity --skip like"
     report = hitfast.load("run").evaluate("data", samples=12, dino="dino", skip=["fid", "diversity", "like"])
     assert command(line) == f"{report}\n"
-    assert json.loads(command(f"{line} --json"))["scores"] == report.scores
+    assert json.loads(command(f"{line.replace('run data', 'run')} --json"))["scores"] == report.scores
 
 
 def test_saved_styles_give_the_translations_of_their_seed(command):
@@ -81,3 +81,9 @@ def test_a_run_of_format_1_can_be_extended(command, recipe):
     data = tiny.write_tree(Path(f"{recipe}-data"), [*json.loads((run / "config.json").read_text())["leaves"], "fox"])
     command(f"extend {run} {data} --out {recipe}-more --steps 1")
     assert "fox" in hitfast.load(f"{recipe}-more").tree.leaf_paths
+
+
+def test_training_scores_and_keeps_the_best(command):
+    command("train data --out scored --config run/config.json --steps 2 --score-every 60 --dino dino")
+    assert "score/source_match" in Path("scored/log.jsonl").read_text()
+    assert hitfast.load("scored/best.safetensors").tree == hitfast.load("run").tree

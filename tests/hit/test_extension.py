@@ -87,6 +87,12 @@ def test_new_categories_alone_join_the_runs_data_and_the_result_resumes(runs, tm
     assert (runs / "fast/checkpoint.safetensors").read_bytes() == checkpoint
 
 
+def test_seen_photographs_under_finer_labels_replace_the_runs_data(runs, tmp_path):
+    finer = [f"{leaf}/{part}" for leaf in OLD for part in "ab"]
+    trainer = extender(runs / "fast", tmp_path / "out", tiny.write_tree(tmp_path / "finer", finer), seen=True)
+    assert trainer.added == finer
+
+
 def test_what_cannot_be_extended(runs, tmp_path):
     for arguments, options, message in [
         ((runs / "fast/model.safetensors", tmp_path), {}, "needs the discriminators"),
