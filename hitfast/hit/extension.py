@@ -72,7 +72,7 @@ class HITExtender(HITTrainer):
         super().__init__(self._with_earlier_data(data, settings["depth"]), out, **settings)
 
     def _with_earlier_data(self, data: Data, depth: int) -> Data:
-        """`data`, after the run's own if it has none of the run's leaves. Seen photographs would then be there twice."""
+        """`data`, after the run's own if it has none of the run's leaves. Seen photographs would be there twice."""
         earlier, given = data_of_run(self._origin.path), data_paths(data)
         if self._seen or not given or not set(earlier).isdisjoint(path.resolve() for path in given):
             return data
