@@ -1,6 +1,7 @@
 """A replayed call cannot be told from one that ran. Without a GPU, recorded ops stand in for a CUDA graph."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ def test_modes_shapes_and_frozen_weights_each_get_their_own_recording(device):
             x, style = inputs_for(model.requires_grad_(not frozen))
             yield torch.autograd.grad(model(x.requires_grad_(), style).square().sum(), x)[0]
 
-    assert assert_replay_is_invisible(Styled, device, step) == 5
+    assert assert_replay_is_invisible(Styled, device, step) == 4
 
 
 def test_weights_whose_memory_is_swapped(device):
@@ -131,6 +132,16 @@ def test_checkpointing_runs_the_ops_themselves(device):
         return torch.autograd.grad(y.square().sum(), x)
 
     assert assert_replay_is_invisible(Resnet, device, step) == 0
+
+
+def test_a_kept_loss_does_not_keep_its_input(device):
+    _, model = twins(Resnet, device)
+    for _ in range(3):
+        x = inputs_for(model)[0]
+        loss, alive = model(x).sum(), weakref.ref(x)
+        loss.backward()
+    del x
+    assert (captures(model), alive()) == (1, None)
 
 
 def test_misuse_is_still_an_error_and_moving_the_model_drops_its_graphs(device):

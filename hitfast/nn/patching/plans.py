@@ -188,17 +188,17 @@ class Plans:
         plan = make_plan(module, start, args, kwargs, on_gpu(x))
         held = plan.watch.tensors(module)  # None if the host has yet to assign one
         if plan.graph and held is not None:
-            is_run = is_sequential(module)
-            own = (
-                partial(_run_layers, module, start, plan.stop) if is_run else partial(own_class(module).forward, module)
-            )
+            own = partial(own_class(module).forward, module)
+            if is_sequential(module):
+                own = partial(_run_layers, module, start, plan.stop)
             try:
                 plan.run = _checked(plan.graph, own, args, kwargs, held)
             except Refusal as refusal:
                 warnings.warn(f"hitfast.patch leaves a {type(module).__name__}: it {refusal}", FallbackWarning, 2)
             # One convolution is too little work to repay the copies around a replay.
-            if plan.run and self.cuda_graphs and sum(node.target in CONVOLUTIONS for node in plan.graph.nodes) > 1:
-                plan.run = Replayer(plan.run, len(given)) if Replayer.serves(x) else plan.run
+            is_long = sum(node.target in CONVOLUTIONS for node in plan.graph.nodes) > 1
+            if plan.run and is_long and self.cuda_graphs and Replayer.serves(x):
+                plan.run = Replayer(plan.run, len(given))
         made.append((None if held is None else key, plan))
         return plan.run and partial(plan.run, *given, *held or ()), plan.stop
 

@@ -169,13 +169,15 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = list(ctx.saved_tensors)  # raises if a parameter has changed, or the graph was freed
         is_batched = torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active()
+        recording, copied = ctx.recording, ctx.copied
         # Sharded training frees the parameters after the forward pass, and gathers them again somewhere else.
-        is_intact = ctx.lease and _addresses(tensors, ctx.copied) == ctx.recording.addresses
+        is_intact = recording and _addresses(tensors, copied) == recording.addresses
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.lease = ctx.recording = ctx.copied = None  # a host may keep its losses, and with them this context
         if is_intact and not is_batched and not torch.is_grad_enabled():
-            gradients = ctx.recording.backward(grad)
-            ctx.lease = ctx.recording = None  # the backward graph has overwritten the activations
-            return None, None, *gradients
-        for index, (x, version) in ctx.copied.items():
+            ctx.lease = ctx.recording = None  # the backward graph overwrites the activations
+            return None, None, *recording.backward(grad)
+        for index, (x, version) in copied.items():
             if x._version != version:
                 raise RuntimeError("an input of a patched module was modified in place before its backward pass")
             tensors[index] = x
@@ -253,8 +255,11 @@ class Replayer:
             shape.pays = _gpu_waits(lambda: self._program(*tensors), device)
         if not shape.pays:
             return None
+        differentiable = torch.is_grad_enabled()
         try:
-            shape.recordings.append(_Recording(self._program, tensors, copied))
+            # A capture in inference mode would leave the random generator with a state that later ones cannot write.
+            with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+                shape.recordings.append(_Recording(self._program, tensors, copied))
         except RuntimeError as error:
             shape.pays = False
             warnings.warn(f"hitfast.patch goes on without a CUDA graph: {error}", FallbackWarning, stacklevel=2)
@@ -268,7 +273,6 @@ def _modes() -> tuple[Hashable, ...]:
     cudnn = torch.backends.cudnn
     return (
         torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
         torch.are_deterministic_algorithms_enabled(),
         cudnn.enabled,
         cudnn.deterministic,
