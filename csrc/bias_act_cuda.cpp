@@ -17,10 +17,11 @@ int block_bits(int block) {
 Blocks read_image(const Tensor& t, const Params& p, int halo, int block) {
   const int height = p.y.size + 2 * halo, width = p.x.size + 2 * halo;
   require(t && height % block == 0 && width % block == 0, "an image is not a whole number of blocks");
+  const int aligned = p.vector == 3 ? 1 : p.vector;
   void* data = t.strided(p.dtype, {p.samples, p.channels * block * block, height / block, width / block},
-                         p.vector * element_size(p.dtype));
+                         aligned * element_size(p.dtype));
   require(t.size[1] == 1 || t.stride[1] == 1, "an image is not channels-last");
-  require((t.stride[0] | t.stride[2] | t.stride[3]) % p.vector == 0, "an image's pixels are not aligned");
+  require((t.stride[0] | t.stride[2] | t.stride[3]) % aligned == 0, "an image's pixels are not aligned");
   require(std::max(t.stride[2], t.stride[3]) <= INT_MAX, "an image has its pixels too far apart");
   return {data, t.stride[0], int(t.stride[2]), int(t.stride[3]), block_bits(block), p.channels};
 }
@@ -40,7 +41,7 @@ Params read_params(const Tensor& plain, const Tensor& padded, const Tensor& sign
   require(!wraps || pad + (padding == Padding::kReflect) <= std::min(height, width), "too wide a halo");
 
   const int wide = 16 / element_size(plain.dtype);
-  Params p{plain.dtype, int(samples), int(channels), channels % wide ? 1 : wide};
+  Params p{plain.dtype, int(samples), int(channels), channels == 3 ? 3 : channels % wide ? 1 : wide};
   p.y = {int(height), pad, padding}, p.x = {int(width), pad, padding};
   p.plain = read_image(plain, p, 0, plain_block), p.padded = read_image(padded, p, pad, 1 << block_bits(padded_block));
   p.slope = slope;
@@ -56,12 +57,12 @@ void run_forward(Call& call, const Tensor& x, const Tensor& y, const Tensor& bia
   forward(p, {bias.strided(bias.dtype, {p.channels}), bias.dtype, bias.stride[0]}, signs_given, call.stream);
 }
 
-void run_backward(Call& call, const Tensor& grad_x, const Tensor& grad_y, const Tensor& grad_bias, const Tensor& signs,
-                  float slope, int pad, int mode, int input_block, int output_block) {
+void run_backward(Call& call, const Tensor& grad_x, const Tensor& grad_y, const Tensor& grad_bias, const Tensor& addend,
+                  const Tensor& signs, float slope, int pad, int mode, int input_block, int output_block) {
   const Params p = read_params(grad_x, grad_y, signs, slope, pad, mode, input_block, output_block);
   float* total = grad_bias.dense<float>(Dtype::kFloat32, {p.channels});
   void* workspace = total ? call.workspace(bias_gradient_workspace(p, call.stream.device)) : nullptr;
-  backward(p, total, static_cast<float*>(workspace), call.stream);
+  backward(p, addend ? read_image(addend, p, 0, input_block) : Blocks{}, total, static_cast<float*>(workspace), call.stream);
 }
 
 const Export forward_export("cuda_bias_act", run_forward);

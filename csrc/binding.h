@@ -36,6 +36,12 @@ struct Tensor {
 
   bool aligned(size_t bytes) const { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
 
+  // [N, C, H, W] as [N, H, W, C].
+  Tensor channels_last() const {
+    require(ndim == 4, "an image must have four axes");
+    return {data, dtype, 4, {size[0], size[2], size[3], size[1]}, {stride[0], stride[2], stride[3], stride[1]}};
+  }
+
   // The data, once it is known to have this dtype, shape and alignment. Null for None.
   template <class T = void>
   T* strided(Dtype expected, std::initializer_list<int64_t> shape, size_t alignment = 1) const {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 3;
-constexpr int kInFlight = 4;  // loads that a thread issues before it uses the first
+constexpr int kRound = 4;  // pixels that a thread takes at a time
 
 struct Pixel {
   int n, y, x;
@@ -29,7 +29,7 @@ struct Sweep {
     lanes = Divisor(ceil_div(p.columns(), groups));
     rows = kThreads / lanes.value;
     // As many blocks as the device holds at once, or fewer if that gives none of them more rounds.
-    const int rounds = ceil_div<unsigned>(pixels, rows * kInFlight);
+    const int rounds = ceil_div<unsigned>(pixels, rows * kRound);
     const int resident = std::max(1, device_info(device).multiprocessors * kBlocksPerMultiprocessor / groups);
     blocks = ceil_div(rounds, ceil_div(rounds, resident));
   }
@@ -42,8 +42,8 @@ struct Sweep {
     return {n, int(line - n * height.value), int(index - line * width.value)};
   }
 
-  // For each of this thread's pixels, finish(index, start(index)), with kInFlight started at a time.
-  template <class Start, class Finish>
+  // For each of this thread's pixels, finish(index, start(index)), with kInFlight started before the first is used.
+  template <int kInFlight, class Start, class Finish>
   __device__ __forceinline__ void run(Start start, Finish finish) const {
     const unsigned round = rows * kInFlight;
     for (unsigned first = blockIdx.x * round + row(); first < pixels; first += gridDim.x * round) {
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                    (y | x) < 0 ? kNowhere : (to.n * p.y.size + y) * p.x.size + x,
                    y + p.y.pad == to.y && x + p.x.pad == to.x};
   };
-  sweep.run(start, [&](unsigned index, const Started& started) {
+  sweep.run<kRound>(start, [&](unsigned index, const Started& started) {
     float values[kVector] = {};
     if (started.source != kNowhere) {
       unsigned positive = 0;
@@ -134,37 +134,54 @@ __device__ __forceinline__ void fold_halo(float (&values)[kVector], const Params
 }
 
 // partials: [blocks, channels], or null.
-template <class T, int kVector>
+template <class T, int kVector, bool kAdds>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    backward_kernel(const __grid_constant__ Params p, const __grid_constant__ Sweep sweep, float* partials) {
+    backward_kernel(const __grid_constant__ Params p, const __grid_constant__ Sweep sweep,
+                    const __grid_constant__ Blocks addend, float* partials) {
   using Vector = Packed<T, kVector>;
   const int column = sweep.column();
-  const bool folds = p.y.pad && p.y.padding != Padding::kZeros;
+  // The usual case, in which a pixel has at most one copy along each axis: its load can start with the others.
+  const bool mirrors = p.y.padding == Padding::kReflect && min(p.y.size, p.x.size) >= 2 * p.y.pad + 2;
+  const bool folds = p.y.pad && p.y.padding != Padding::kZeros && !mirrors;
+  const int reach = mirrors ? p.y.pad : 0;
+  const auto load = [&](Pixel pixel, int down, int across) {
+    return access<Vector>(p.padded, {pixel.n, pixel.y + p.y.pad + down, pixel.x + p.x.pad + across}, column);
+  };
   float sums[kVector] = {};
 
   struct Started {
-    Vector grad;
+    Vector grad, mirrored, added;
     unsigned positive;
   };
   const auto start = [&](unsigned index) {
     const Pixel pixel = sweep.locate(index);
-    return Started{access<Vector>(p.padded, {pixel.n, pixel.y + p.y.pad, pixel.x + p.x.pad}, column),
-                   p.signs ? p.signs[int64_t(index) * p.columns() + column] : ~0u};
+    const int down = mirror_offset(pixel.y, p.y.size, reach), across = mirror_offset(pixel.x, p.x.size, reach);
+    Started started{load(pixel, 0, 0), {}, {}, p.signs ? p.signs[int64_t(index) * p.columns() + column] : ~0u};
+    if (down | across) started.mirrored = load(pixel, down, across);
+    if (kAdds) started.added = access<Vector>(addend, pixel, column);
+    return started;
   };
   const auto finish = [&](unsigned index, const Started& started) {
     const Pixel pixel = sweep.locate(index);
+    const int down = mirror_offset(pixel.y, p.y.size, reach), across = mirror_offset(pixel.x, p.x.size, reach);
     float values[kVector];
 #pragma unroll
-    for (int j = 0; j < kVector; ++j) values[j] = started.grad[j];
+    for (int j = 0; j < kVector; ++j) values[j] = started.grad[j] + started.mirrored[j];
+    if (down && across) {
+      const Vector below = load(pixel, down, 0), beside = load(pixel, 0, across);
+#pragma unroll
+      for (int j = 0; j < kVector; ++j) values[j] += below[j] + beside[j];
+    }
     if (folds && (p.y.near_edge(pixel.y) || p.x.near_edge(pixel.x))) fold_halo<T>(values, p, pixel, column);
 #pragma unroll
     for (int j = 0; j < kVector; ++j) {
       values[j] *= started.positive >> j & 1 ? 1.f : p.slope;
       sums[j] += values[j];
+      if (kAdds) values[j] += started.added[j];
     }
     access<Vector>(p.plain, pixel, column) = Vector::of(values);
   };
-  if (sweep.row() < sweep.rows && column < p.columns()) sweep.run(start, finish);
+  if (sweep.row() < sweep.rows && column < p.columns()) sweep.run<kVector < 8 ? kRound : kAdds ? 2 : 3>(start, finish);
   if (!partials) return;
 
   float* block_sums = shared_memory<float>();  // [rows, lanes * kVector]
@@ -179,13 +196,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   partials[int64_t(blockIdx.x) * p.channels + channel] = total;
 }
 
+// Calls `body` with a value of the element type, and with the vector's length as a constant.
+template <class Body>
+void with_variant(const Params& p, Body&& body) {
+  with_element_type(p.dtype, [&](auto zero) {
+    if (p.vector == 1) body(zero, std::integral_constant<int, 1>{});
+    else if (p.vector == 3) body(zero, std::integral_constant<int, 3>{});
+    else body(zero, std::integral_constant<int, 16 / sizeof(zero)>{});
+  });
+}
+
 }  // namespace
 
 void forward(const Params& p, const Bias& bias, bool signs_given, Stream stream) {
   const Sweep sweep(p, p.y.pad, stream.device);
-  with_element_type(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const auto kernel = p.vector > 1 ? forward_kernel<T, 16 / sizeof(T)> : forward_kernel<T, 1>;
+  with_variant(p, [&](auto zero, auto vector) {
+    const auto kernel = forward_kernel<decltype(zero), decltype(vector)::value>;
     launch(kernel, {dim3(sweep.blocks, sweep.groups), kThreads}, stream, p, sweep, bias, signs_given);
   });
 }
@@ -194,13 +220,14 @@ size_t bias_gradient_workspace(const Params& p, int device) {
   return sizeof(float) * Sweep(p, 0, device).blocks * p.channels;
 }
 
-void backward(const Params& p, float* bias_grad, float* workspace, Stream stream) {
+void backward(const Params& p, const Blocks& addend, float* bias_grad, float* workspace, Stream stream) {
   const Sweep sweep(p, 0, stream.device);
   const LaunchShape shape{dim3(sweep.blocks, sweep.groups), kThreads, sizeof(float) * kThreads * p.vector};
-  with_element_type(p.dtype, [&](auto zero) {
+  with_variant(p, [&](auto zero, auto vector) {
     using T = decltype(zero);
-    const auto kernel = p.vector > 1 ? backward_kernel<T, 16 / sizeof(T)> : backward_kernel<T, 1>;
-    launch(kernel, shape, stream, p, sweep, workspace);
+    constexpr int kVector = decltype(vector)::value;
+    const auto kernel = addend.data ? backward_kernel<T, kVector, true> : backward_kernel<T, kVector, false>;
+    launch(kernel, shape, stream, p, sweep, addend, workspace);
   });
   if (bias_grad) sum_partials(workspace, sweep.blocks, p.channels, StoreDense{bias_grad, Dtype::kFloat32}, stream);
 }

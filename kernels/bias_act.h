@@ -26,7 +26,7 @@ struct Blocks {
 struct Params {
   Dtype dtype;
   int samples, channels;
-  int vector;  // channels in one access: 16 bytes' worth, or 1
+  int vector;  // channels in one access: 16 bytes' worth, an RGB pixel's 3, or 1
   PaddedAxis y, x;
   Blocks plain, padded;  // x and y, or their gradients
   float slope;           // of the activation below zero
@@ -45,7 +45,7 @@ struct Bias {
 void forward(const Params& params, const Bias& bias, bool signs_given, Stream stream);
 
 size_t bias_gradient_workspace(const Params& params, int device);  // bytes
-// `bias_grad` and `workspace` may both be null.
-void backward(const Params& params, float* bias_grad, float* workspace, Stream stream);
+// `bias_grad` and `workspace` may both be null. `addend`, unless its data is, is added to the gradient of x.
+void backward(const Params& params, const Blocks& addend, float* bias_grad, float* workspace, Stream stream);
 
 }  // namespace hitfast::bias_act

@@ -40,9 +40,9 @@ __device__ __forceinline__ void store_float(void* data, Dtype dtype, int64_t ind
   else static_cast<float*>(data)[index] = value;
 }
 
-// N elements that move as one access of at most 16 bytes.
+// N elements that move as one access of at most 16 bytes, or one by one if N is odd.
 template <class T, int N>
-struct alignas(sizeof(T) * N) Packed {
+struct alignas(sizeof(T) * (N % 2 ? 1 : N)) Packed {
   T element[N];
 
   __device__ __forceinline__ float operator[](int i) const {

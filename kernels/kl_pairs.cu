@@ -32,11 +32,22 @@ struct PairCost {
   bool sloped;  // the cost rises with KL if the pair is nested, and falls if it is apart
 };
 
+// A bit for each pair of this thread's patch. Read ahead of the tile's values, and with no branch between the loads.
+__device__ __forceinline__ unsigned nested_pairs(const Divergence& rule, int count, int row_tile, int column_tile) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int pair = 0; pair < kPatch * kPatch; ++pair) {
+    const int row = row_tile * kTile + patch_row() + pair / kPatch, column = column_tile * kTile + patch_column() + pair % kPatch;
+    bits |= unsigned(rule.nested.at(min(row, count - 1), min(column, count - 1)) != 0) << pair;
+  }
+  return bits;
+}
+
 // Comparisons are written so that a NaN passes through, as it does through relu.
-__device__ __forceinline__ PairCost pair_cost(const Divergence& rule, float kl, int row, int column) {
+__device__ __forceinline__ PairCost pair_cost(const Divergence& rule, float kl, bool nested, int row, int column) {
   const float over = kl - rule.alpha;
   const bool within_alpha = over <= 0.f;
-  if (rule.nested.at(row, column)) return {true, false, within_alpha ? 0.f : over, !within_alpha};
+  if (nested) return {true, false, within_alpha ? 0.f : over, !within_alpha};
   const bool flat = within_alpha && !rule.push_below_alpha, apart = row != column;
   const float short_by = rule.margin - (flat ? 0.f : over);
   const bool satisfied = short_by <= 0.f || !apart;
@@ -71,11 +82,12 @@ __device__ __forceinline__ int64_t tile_sums_at(int row_tile, int column_tile, i
 __global__ void __launch_bounds__(kThreads, 3)
     divergence_kernel(Gaussians nodes, Divergence rule, float* loss, float* summary) {
   ForwardShared& shared = *shared_memory<ForwardShared>();
+  const unsigned nested = nested_pairs(rule, nodes.count, blockIdx.y, blockIdx.x);
   Patch kl;
   tile_values<false>(kl, shared.stage, nodes, blockIdx.y, blockIdx.x);
   float sums[kSums] = {};
   for_each_pair(nodes, blockIdx.y, blockIdx.x, [&](int i, int j, int row, int column) {
-    const PairCost pair = pair_cost(rule, kl[i][j], row, column);
+    const PairCost pair = pair_cost(rule, kl[i][j], nested >> (i * kPatch + j) & 1, row, column);
     sums[kPull] += pair.nested ? pair.cost : 0.f;
     sums[kPush] += pair.nested ? 0.f : pair.cost;
     sums[kNestedPairs] += pair.nested;
@@ -107,12 +119,13 @@ struct DivergenceUpstream {
   }
 
   __device__ void fill(Patch& weights, ValueStage& stage, const Gaussians& nodes, int row_tile, int column_tile) const {
+    const unsigned nested = nested_pairs(rule, nodes.count, row_tile, column_tile);
     Patch kl;
     tile_values<false>(kl, stage, nodes, row_tile, column_tile);
     const float pull = *grad_loss / fmaxf(summary[kNestedPairs], 1.f);
     const float push = -*grad_loss / fmaxf(summary[kApartPairs], 1.f);
     for_each_pair(nodes, row_tile, column_tile, [&](int i, int j, int row, int column) {
-      const PairCost pair = pair_cost(rule, kl[i][j], row, column);
+      const PairCost pair = pair_cost(rule, kl[i][j], nested >> (i * kPatch + j) & 1, row, column);
       if (pair.sloped) weights[i][j] = pair.nested ? pull : push;
     });
   }

@@ -53,16 +53,28 @@ __device__ __forceinline__ Coordinate load_coordinate(const Gaussians& nodes, in
   return {inside ? nodes.mean[at] : 0.f, logvar, expf(side == kFirst ? logvar : -logvar)};
 }
 
-__device__ __forceinline__ void stage_values(ValueStage::Nodes& stage, const Gaussians& nodes, int tile, int first_dim,
-                                             Side side) {
+// Both sides' loads are issued before the first is used.
+__device__ __forceinline__ void stage_values(ValueStage& stage, const Gaussians& nodes, int row_tile, int column_tile,
+                                             int first_dim) {
+  constexpr int kPasses = kTile * kValueDims / kThreads;
+  const auto dim_of = [](int i) { return int(threadIdx.x % 8 + i % 2 * 8); };
+  const auto node_of = [](int i) { return int(threadIdx.x / 8 + i % kPasses / 2 * (kThreads / 8)); };
+  Coordinate values[2 * kPasses];
 #pragma unroll
-  for (int pass = 0; pass < kTile * kValueDims / kThreads; ++pass) {
-    const int dim = threadIdx.x % 8 + pass % 2 * 8, node = threadIdx.x / 8 + pass / 2 * (kThreads / 8);
-    const Coordinate value = load_coordinate(nodes, tile * kTile + node, first_dim + dim, side);
-    stage.mean[dim][node / kPatch].at[node % kPatch] = value.mean;
-    stage.scale[dim][node / kPatch].at[node % kPatch] = value.scale;
-    stage.logvar[dim][node / kPatch].at[node % kPatch] = value.logvar;
+  for (int i = 0; i < 2 * kPasses; ++i) {
+    const int tile = i < kPasses ? row_tile : column_tile;
+    values[i] = load_coordinate(nodes, tile * kTile + node_of(i), first_dim + dim_of(i), Side(i / kPasses));
   }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 2 * kPasses; ++i) {
+    ValueStage::Nodes& side = stage.side[i / kPasses];
+    const int dim = dim_of(i), node = node_of(i);
+    side.mean[dim][node / kPatch].at[node % kPatch] = values[i].mean;
+    side.scale[dim][node / kPatch].at[node % kPatch] = values[i].scale;
+    side.logvar[dim][node / kPatch].at[node % kPatch] = values[i].logvar;
+  }
+  __syncthreads();
 }
 
 // Fills each thread's patch of the tile. The stage is in use until the block's next barrier.
@@ -76,10 +88,7 @@ __device__ __forceinline__ void tile_values(Patch& kl, ValueStage& stage, const 
   Patch sum = {};
   float logvar_sum = 0.f;
   for (int first_dim = 0; first_dim < nodes.dims; first_dim += kValueDims) {
-    __syncthreads();
-    stage_values(stage.side[kFirst], nodes, row_tile, first_dim, kFirst);
-    stage_values(stage.side[kSecond], nodes, column_tile, first_dim, kSecond);
-    __syncthreads();
+    stage_values(stage, nodes, row_tile, column_tile, first_dim);
     const ValueStage::Nodes &first = stage.side[kFirst], &second = stage.side[kSecond];
     Patch staged = {};  // a short sum of its own rounds less
 #pragma unroll 8
@@ -142,6 +151,21 @@ struct OwnedGradient {
   }
 };
 
+// A bit for each node of the other side that has any weight with this warp's own: most pairs of a loss lie where it
+// is flat.
+__device__ __forceinline__ uint64_t weighted_partners(const TileWeights& weights) {
+  uint64_t partners = 0;
+#pragma unroll
+  for (int first = 0; first < kTile; first += kWarpSize) {
+    const Quad* quads = &weights[first + threadIdx.x % kWarpSize][threadIdx.x / kWarpSize * 2];
+    bool any = false;
+#pragma unroll
+    for (int i = 0; i < kOwnedNodes; ++i) any |= quads[i / kPatch].at[i % kPatch] != 0.f;
+    partners |= uint64_t(__ballot_sync(kWholeWarp, any)) << first;
+  }
+  return partners;
+}
+
 // Adds what one tile of pairs gives to the owned nodes, which are its kSide argument.
 template <Side kSide>
 __device__ __forceinline__ void add_tile_gradient(const OwnedGradient& owned, const TileWeights& weights,
@@ -162,12 +186,9 @@ __device__ __forceinline__ void add_tile_gradient(const OwnedGradient& owned, co
     __syncthreads();
 
     float by_mean[kOwnedNodes] = {}, by_logvar[kOwnedNodes] = {};
-    for (int other = 0; other < kTile; ++other) {
+    for (uint64_t left = weighted_partners(weights); left; left &= left - 1) {
+      const int other = __ffsll(left) - 1;
       const Quad quads[] = {weights[other][2 * warp], weights[other][2 * warp + 1]};
-      bool any = false;
-#pragma unroll
-      for (int i = 0; i < kOwnedNodes; ++i) any |= quads[i / kPatch].at[i % kPatch] != 0.f;
-      if (!any) continue;  // the same for the whole warp; most pairs of a loss lie where it is flat
       const float mean = stage.mean[other][lane], scale = stage.scale[other][lane];
 #pragma unroll
       for (int i = 0; i < kOwnedNodes; ++i) {

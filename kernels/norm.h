@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-#include "common.h"
+#include "padding.h"
 
 namespace hitfast {
 
@@ -59,12 +59,6 @@ struct NormParams {
   int pad;                   // y's halo, which reflects the interior or holds zeros
   bool reflect;
 };
-
-// From interior index i to the halo index that reflects it, or 0 if none does. Needs size >= 2 * pad + 2.
-HOST_DEVICE int mirror_offset(int i, int size, int pad) {
-  const int from_end = size - 1 - i;
-  return i <= pad ? -2 * i : from_end <= pad ? 2 * from_end : 0;
-}
 
 // A part of one reduction.
 //   Forward:  Σ(x - pivot) and Σ(x - pivot)². The pivot stays near the mean, so that nothing large cancels.

@@ -39,15 +39,21 @@ inline int ceil_power_of_two(int64_t value, int limit) {
   return power;
 }
 
+// 8 is portable. A whole H100 or B200 also runs 16; a partition of one may not.
+inline int largest_cluster(const DeviceInfo& device) {
+  if (device.capability < 90) return 1;
+  return device.capability <= 100 && device.multiprocessors >= 100 ? 16 : 8;
+}
+
 inline NormPlan plan_norm(const NormShape& s, const DeviceInfo& device) {
   const int access = s.vector * s.element_bytes, column_channels = s.channels_last ? s.vector : 1;
   const int64_t columns = s.channels / column_channels, steps = s.pixels * column_channels / s.vector;
 
   // At least two blocks fit a multiprocessor, so that one loads while another computes.
-  const int slab_bytes = device.shared_per_multiprocessor >= 160 * 1024 ? 64 * 1024 : 32 * 1024;
+  const int slab_bytes = device.shared_per_multiprocessor >= 160 * 1024 ? 72 * 1024 : 32 * 1024;
   const int capacity = std::min(slab_bytes / (access * s.operands), kNormMaxItems * kNormThreads);
   const int smallest = 2 * kNormThreads;  // a smaller tile is all overhead
-  const int max_cluster = device.capability >= 90 ? 8 : 1;
+  const int max_cluster = largest_cluster(device);
 
   // Channels-last tiles span a 128-byte line if they can, half of one gladly, and a 32-byte sector at the least.
   const int planar_lanes = std::min(64, kNormThreads / ceil_power_of_two(steps, 32));
@@ -57,7 +63,7 @@ inline NormPlan plan_norm(const NormShape& s, const DeviceInfo& device) {
   int64_t lanes = widest, chunks = 1;
   const auto tile = [&] { return lanes * ceil_div(steps, chunks); };
   const auto blocks = [&] { return s.samples * ceil_div(columns, lanes) * chunks; };
-  const auto chip_has_room = [&] { return blocks() < 3 * device.multiprocessors / 2 && tile() > smallest; };
+  const auto chip_has_room = [&] { return blocks() < 15 * device.multiprocessors / 16 && tile() > smallest; };
 
   while (tile() > capacity || chip_has_room()) {
     if (lanes > preferred) lanes /= 2;
@@ -71,7 +77,7 @@ inline NormPlan plan_norm(const NormShape& s, const DeviceInfo& device) {
     lanes = widest;
     while (!s.channels_last && lanes > 1 && lanes * steps > capacity) lanes /= 2;
     chunks = ceil_div(steps, capacity / lanes);
-    while (chip_has_room()) chunks *= 2;
+    while (blocks() < 3 * device.multiprocessors / 2 && tile() > smallest) chunks *= 2;
   }
 
   NormPlan plan{};

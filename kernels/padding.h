@@ -9,6 +9,12 @@ enum class Padding { kZeros, kReflect, kReplicate, kCircular };
 
 constexpr int kNowhere = -1;
 
+// From interior index i to the halo index that reflects it, or 0 if none does. Needs size >= 2 * pad + 2.
+HOST_DEVICE int mirror_offset(int i, int size, int pad) {
+  const int from_end = size - 1 - i;
+  return i <= pad ? -2 * i : from_end <= pad ? 2 * from_end : 0;
+}
+
 // Positions run from -pad to size + pad - 1. A reflection needs pad < size, and a circle pad <= size.
 struct PaddedAxis {
   int size, pad;

@@ -7,6 +7,8 @@ from time import perf_counter
 
 import torch
 
+from hitfast.training.graphs import capture
+
 Work = Callable[[], object]
 
 _ROUND_SECONDS = 0.05
@@ -42,7 +44,7 @@ def measure(work: Work, device: torch.device, *, repeats: int = 1, graph: bool =
     if not on_gpu:
         return Timing(first, called)
     peak = torch.cuda.max_memory_allocated(device) / 2**30
-    return Timing(first, called, _median_ms(_captured(work), device) / repeats if graph else None, peak)
+    return Timing(first, called, _median_ms(capture(work)[0].replay, device) / repeats if graph else None, peak)
 
 
 def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
@@ -78,15 +80,3 @@ def _median_ms(work: Work, device: torch.device) -> float:
     while len(rounds) < _ROUNDS and (len(rounds) < 2 or sum(rounds) * calls < _ENOUGH_SECONDS):
         rounds.append(_seconds(work, calls, device))
     return statistics.median(rounds) * 1e3
-
-
-def _captured(work: Work) -> Work:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        work()
-        work()
-    with torch.cuda.graph(graph, stream=side):
-        work()
-    torch.cuda.current_stream().wait_stream(side)
-    return graph.replay

@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from hitfast.ops.convolution import conv2d
+from hitfast.ops.frozen import conv_relu, relu_pool
 from hitfast.pretrained import loading, locate
 
 
@@ -22,8 +24,10 @@ class Backbone(nn.Module):
         super().__init__()
         self.digest = hashlib.sha256(save(resnet.state_dict())).hexdigest()
         _fold_batch_norms(resnet.eval())
-        self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
-        self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4])
+        stem = [resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool]
+        self.stem = _Stem(resnet.conv1) if _is_usual_stem(*stem) else nn.Sequential(*stem)
+        layers = resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4
+        self.stages = nn.ModuleList(nn.Sequential(*map(_fused, layer)) for layer in layers)
         self.channels = [stage["num_chs"] for stage in resnet.feature_info[-4:]]
         mean, std = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
         self.register_buffer("gain", 0.5 / std)
@@ -39,6 +43,50 @@ class Backbone(nn.Module):
             x = stage(x)
             outputs.append(x)
         return outputs
+
+
+class _Stem(nn.Module):
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        return relu_pool(conv2d(x, self.conv.weight, None, self.conv.stride, self.conv.padding), self.conv.bias)
+
+
+def _is_usual_stem(conv: nn.Module, norm: nn.Module, activation: nn.Module, pool: nn.Module) -> bool:
+    """timm's ResNets also have deep stems, other norms and activations, and blurred pools."""
+    return list(map(type, (conv, norm, activation, pool))) == [nn.Conv2d, nn.Identity, nn.ReLU, nn.MaxPool2d]
+
+
+class _Block(nn.Module):
+    """Convolutions, each under a ReLU; the last adds the shortcut first."""
+
+    def __init__(self, convs: list[Any], shortcut: Any) -> None:
+        super().__init__()
+        self.convs, self.shortcut = nn.ModuleList(convs), shortcut or nn.Identity()
+        for layer in self.shortcut.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:  # which would take a pass of its own
+                convs[-1].bias.data += layer.bias.data
+                layer.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        convs: list[Any] = list(self.convs)
+        residual = self.shortcut(x)
+        for conv in convs[:-1]:
+            x = conv_relu(x, conv.weight, conv.bias, conv.stride)
+        return conv_relu(x, convs[-1].weight, convs[-1].bias, convs[-1].stride, residual)
+
+
+def _fused(block: Any) -> nn.Module:
+    """The block as a `_Block`, unless it has attention, groups, dilation or any other kind of layer."""
+    shortcut = list(block.downsample or [])
+    layers = [layer for layer in block.children() if layer is not block.downsample]
+    convs = [layer for layer in layers if type(layer) is nn.Conv2d]
+    plain = {nn.Conv2d, nn.Identity, nn.ReLU} >= set(map(type, layers))
+    plain &= {nn.Conv2d, nn.Identity, nn.AvgPool2d} >= set(map(type, shortcut))
+    plain &= all(conv.groups == 1 and conv.dilation == (1, 1) for conv in convs)
+    return _Block(convs, block.downsample) if plain else block
 
 
 def load_backbone(source: str) -> Backbone:

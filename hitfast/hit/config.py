@@ -55,6 +55,7 @@ class HITConfig(Config):
     diversity_weight: float = 0.3
     layout_weight: float = 2.0
     edge_weight: float = 0.7
+    fidelity: float = setting(0.0, 0, 1)
     total_variation_weight: float = 0.0
     r1_gamma: float = 1.0
     r1_every: int = setting(16, 1)

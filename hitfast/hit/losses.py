@@ -12,7 +12,8 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def l1(a: Tensor, b: Tensor) -> Tensor:
-    return (a - b).abs().mean(dtype=torch.promote_types(a.dtype, torch.float32))
+    gap = a - b
+    return torch.linalg.vector_norm(gap, 1, dtype=torch.promote_types(gap.dtype, torch.float32)) / gap.numel()
 
 
 def adversarial(kind: str, realness: Tensor, *, real: bool) -> Tensor:

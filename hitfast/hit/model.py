@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 MAX_NATIVE_PIXELS = 4096 * 4096
 _MAX_ASPECT = 32  # a longer strip is squeezed to this for the network, which bounds its memory
 _PIXELS_A_PASS = 2**20
-_MOST_REPLAYED_VALUES = 3 * 512 * 512  # bounds the memory that a graph keeps
+_MOST_REPLAYED_VALUES = 3 * 2**20  # bounds the memory that a graph keeps
 
 
 class HIT(nn.Module):

@@ -69,14 +69,14 @@ class Objective:
         compiler: Compiler,
     ) -> None:
         self.config, self.gaussians, self.hierarchy, self.rng = model.config, model.gaussians, hierarchy, rng
-        self.content = compiler.network(model.generator.content)
-        self.style = compiler.network(model.generator.style)
-        self.decoder = compiler.network(model.generator.decoder)
-        self.pixel_critic = compiler.network(critics.pixels)
+        self.content = compiler(model.generator.content)
+        self.style = compiler(model.generator.style)
+        self.decoder = compiler(model.generator.decoder)
+        self.pixel_critic = compiler(critics.pixels)
         self.twice_differentiable_critic = critics.pixels  # compiled code has no second derivative
-        self.feature_critic = compiler.network(critics.features) if critics.features else None
-        self.backbone = compiler.network(backbone) if backbone else None
-        self.edge_loss = compiler.glue(losses.edge_loss)
+        self.feature_critic = compiler(critics.features) if critics.features else None
+        self.backbone = compiler(backbone) if backbone else None
+        self.edge_loss = compiler(losses.edge_loss)
 
     def draw_styles(self, sources: int, each: int) -> tuple[Tensor, Tensor]:
         """A target for each source, and `each` styles of that target."""
@@ -142,25 +142,14 @@ class Objective:
         (gradient,) = torch.autograd.grad(realness, images, create_graph=True)
         return gradient.to(realness.dtype).square().sum() / len(images)
 
-    def generator_terms(self, made: Pass, seen: Evidence, leaves: Tensor) -> Terms:
-        """`seen` shows `made.translations`, and `leaves` are the sources' own categories."""
+    def own_terms(self, made: Pass, leaves: Tensor) -> Terms:
+        """The generator's losses that no discriminator has a part in. `leaves` are the sources' own categories."""
         config, tree, gaussians = self.config, self.hierarchy, self.gaussians
-        paths = tree.paths[seen.nodes]
-        verdicts = self.pixel_critic(seen.images, paths)
 
         def by_source(x: Tensor) -> Tensor:
             return x.unflatten(0, (len(leaves), -1))
 
-        def entropy(logits: Tensor) -> Tensor:
-            return ops.entropy_loss(by_source(logits), tree.classes_below[made.targets], tree.level_sizes)
-
-        # Each term is computed only if its setting, `<name>_weight`, is not zero.
         terms: dict[str, Callable[[], Tensor]] = {
-            "adversarial": lambda: _sum(
-                [losses.adversarial(config.adversarial_loss, v.realness, real=True) for v in verdicts]
-            ),
-            "class": lambda: _sum([tree.classification_loss(v.logits, seen.nodes) for v in verdicts]),
-            "entropy": lambda: _sum([entropy(v.logits) for v in verdicts]),
             "image": lambda: losses.l1(made.rebuilt, made.sources),
             "content": lambda: losses.l1(by_source(self.content(made.translations)), made.content[:, None]),
             "style": lambda: losses.l1(self.style(made.translations), made.styles),
@@ -171,11 +160,32 @@ class Objective:
             "edge": lambda: self.edge_loss(made.sources, made.translations),
             "total_variation": lambda: losses.total_variation(made.translations),
         }
-        if critic := self.feature_critic:
-            terms["feature"] = lambda: -_sum([s.mean() for s in critic(seen.stages, paths)]) / len(seen.stages)
         if backbone := self.backbone:
             terms["layout"] = lambda: self._layout_term(backbone, made)
-        weights = {name: getattr(config, f"{name}_weight") for name in terms}
+        return self._weighted(terms)
+
+    def judged_terms(self, made: Pass, seen: Evidence) -> Terms:
+        """The generator's losses from the discriminators. `seen` shows `made.translations`."""
+        kind, tree = self.config.adversarial_loss, self.hierarchy
+        paths = tree.paths[seen.nodes]
+        verdicts = self.pixel_critic(seen.images, paths)
+
+        def entropy(logits: Tensor) -> Tensor:
+            by_source = logits.unflatten(0, (len(made.targets), -1))
+            return ops.entropy_loss(by_source, tree.classes_below[made.targets], tree.level_sizes)
+
+        terms: dict[str, Callable[[], Tensor]] = {
+            "adversarial": lambda: _sum([losses.adversarial(kind, v.realness, real=True) for v in verdicts]),
+            "class": lambda: _sum([tree.classification_loss(v.logits, seen.nodes) for v in verdicts]),
+            "entropy": lambda: _sum([entropy(v.logits) for v in verdicts]),
+        }
+        if critic := self.feature_critic:
+            terms["feature"] = lambda: -_sum([s.mean() for s in critic(seen.stages, paths)]) / len(seen.stages)
+        return self._weighted(terms)
+
+    def _weighted(self, terms: dict[str, Callable[[], Tensor]]) -> Terms:
+        """Each term is computed only if its setting, `<name>_weight`, is not zero."""
+        weights = {name: getattr(self.config, f"{name}_weight") for name in terms}
         return {name: weight * terms[name]() for name, weight in weights.items() if weight}
 
     def _layout_term(self, backbone: Callable[..., Any], made: Pass) -> Tensor:

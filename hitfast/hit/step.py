@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from hitfast.hit.backbone import Backbone
+from hitfast.hit.fidelity import StructureGain
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
-from hitfast.hit.objective import Critics, Objective
+from hitfast.hit.objective import Critics, Objective, Terms
 from hitfast.training.compiling import Compiler
 from hitfast.training.optimizer import Adam, Average
 
@@ -45,6 +46,9 @@ class Step:
         if config.ema_rate < 1:
             self.result = copy.deepcopy(model)
             self._average = self.state["average"] = Average(self.result, config.ema_rate)
+        self._gain = None
+        if config.fidelity:
+            self._gain = self.state["structure_gain"] = StructureGain(config.fidelity, model.device)
         self.objective = Objective(model, critics, hierarchy, backbone, rng, compiler)
 
     def __call__(self, images: Tensor, leaves: Tensor, with_r1: bool) -> dict[str, Tensor]:
@@ -55,12 +59,25 @@ class Step:
         seen = objective.observe(made.translations, made.targets)
         fake = objective.fakes_for_critics(made, seen)
 
+        own_terms = objective.own_terms(made, leaves[:n])  # here, so that a GPU can overlap it with the next update
+        steering = self._steer(own_terms)
+
         self._critics.requires_grad_(True)
         critic_terms = objective.critic_terms(objective.observe(images, leaves), fake, with_r1)
         self._critic_adam.minimise(critic_terms)
         self._critics.requires_grad_(False)
-        generator_terms = objective.generator_terms(made, seen, leaves[:n])
+        generator_terms = objective.judged_terms(made, seen) | own_terms
         if self._generator_adam.minimise(generator_terms) and self._average:
             self._average.follow(self._model.parameters())
-        named = {"generator": generator_terms, "discriminator": critic_terms}
+        named = {"generator": generator_terms, "discriminator": critic_terms, "structure": steering}
         return {f"{network}/{name}": loss for network, terms in named.items() for name, loss in terms.items()}
+
+    def _steer(self, terms: Terms) -> Terms:
+        """Scale the structure losses among `terms`. Returns figures for the log."""
+        names = [name for name in ("layout", "edge") if name in terms]
+        if not (self._gain and names):
+            return {}
+        correlation = 1 - terms[names[0]].detach() / getattr(self._model.config, f"{names[0]}_weight")
+        gain = self._gain(correlation)
+        terms.update({name: gain * terms[name] for name in names})
+        return {"correlation": correlation, "gain": gain}

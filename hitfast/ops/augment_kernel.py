@@ -30,7 +30,7 @@ def _colours(at: tl.tensor, channel_stride: tl.tensor, wanted: tl.tensor) -> tup
 
 @triton.jit
 def _route(
-    pixels: tl.tensor, side: tl.tensor, moves: tuple[tl.tensor, ...], TRANSPOSED: tl.constexpr
+    pixels: tl.tensor, side: tl.tensor, moves: tl.tuple, TRANSPOSED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The row and column that each of these output pixels reads, and whether it is not blanked."""
     down, across, cut_row, cut_column = moves

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.arguments import PADDING_MODES, activation_slope, check_bias, check_padding
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.bias_act_kernel import bias_act_kernel, unsupported
 from hitfast.ops.bias_act_reference import Epilogue, bias_act_reference, packed_bias
+from hitfast.ops.convolution import conv2d
 from hitfast.ops.dispatch import Op
 from hitfast.ops.launch import KERNEL_DTYPES, on_gpu
 from hitfast.ops.selfcheck import Sample
@@ -60,7 +60,7 @@ def conv2d_act(
         raise ValueError(f"conv2d_act takes a 4-D input and weight, not {list(x.shape)} and {list(weight.shape)}")
     check_bias("conv2d_act", bias, weight.shape[0])
     epilogue = Epilogue(activation_slope(activation, negative_slope), pad, padding_mode)
-    return convolve_then("conv2d_act", lambda bias: F.conv2d(x, weight, bias, stride, padding), x, bias, epilogue)
+    return convolve_then("conv2d_act", lambda bias: conv2d(x, weight, bias, stride, padding), x, bias, epilogue)
 
 
 def convolve_then(
@@ -71,7 +71,7 @@ def convolve_then(
     cuDNN's bias is a pass of its own, so the kernel takes it over. On a CPU the convolution adds it for nothing.
     """
     block = epilogue.input_block
-    if bias is not None and not _fuses(x, bias, epilogue):
+    if bias is not None and not fuses(x, bias, epilogue):
         y, bias = convolve(packed_bias(bias.to(convolution_dtype(x)), block)), None
     else:
         y = convolve(None)
@@ -81,7 +81,7 @@ def convolve_then(
 
 def apply_epilogue(x: Tensor, bias: Tensor | None, epilogue: Epilogue, *, overwrite: bool = False) -> Tensor:
     """For use inside other ops. Where the kernel does not apply, PyTorch's own ops are no fallback of theirs."""
-    if _fuses(x, bias, epilogue) and _OP.use_kernel(x):
+    if fuses(x, bias, epilogue) and _OP.use_kernel(x):
         return bias_act_kernel(x, bias, epilogue)
     return bias_act_reference(x, bias, epilogue, overwrite=overwrite)
 
@@ -91,8 +91,8 @@ def pad_image(x: Tensor, pad: int, padding_mode: str) -> Tensor:
     return apply_epilogue(x, None, Epilogue(pad=pad, padding_mode=padding_mode)) if pad else x
 
 
-def _fuses(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> bool:
-    return on_gpu(x) and not epilogue.is_empty and not unsupported(x, bias, epilogue)
+def fuses(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> bool:
+    return on_gpu(x) and (bias is not None or not epilogue.is_empty) and not unsupported(x, bias, epilogue)
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:

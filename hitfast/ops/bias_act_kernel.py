@@ -39,19 +39,23 @@ def bias_act_kernel(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tenso
     return _forward(x, bias, None, *epilogue)[0]
 
 
+def padding_gradient(grad: Tensor, addend: Tensor, epilogue: Epilogue) -> Tensor:
+    """`addend` plus the gradient of an epilogue that only pads."""
+    return _backward(grad, addend, grad.new_empty(0, dtype=torch.uint8), False, *epilogue)[0]
+
+
 def _vector(channels: int, dtype: torch.dtype) -> int:
     """Channels in one access, and so sign bits in one byte."""
     wide = 16 // dtype.itemsize
-    return 1 if channels % wide else wide
+    return 3 if channels == 3 else 1 if channels % wide else wide
 
 
 def _arranged(image: Tensor, block: int) -> Tensor:
     """The image as it is if the kernel can read it so, which includes most slices of a larger one. Else a copy."""
     sample, channel, row, pixel = image.stride()
     vector = _vector(image.shape[1] // block**2, image.dtype)
-    if (channel == 1 or image.shape[1] == 1) and (
-        sample | row | pixel | image.data_ptr() // image.itemsize
-    ) % vector == 0:
+    aligned = vector == 3 or (sample | row | pixel | image.data_ptr() // image.itemsize) % vector == 0
+    if (channel == 1 or image.shape[1] == 1) and aligned:
         return image
     return image.clone(memory_format=torch.channels_last)
 
@@ -88,16 +92,21 @@ def _run(x: Tensor, bias: Tensor | None, signs: Tensor | None, *options: Any) ->
     return y, new_signs
 
 
-def _allocate_gradients(grad: Tensor, _signs: Tensor, for_bias: bool, *options: Any) -> tuple[Tensor, Tensor]:
+def _allocate_gradients(
+    grad: Tensor, _addend: Tensor | None, _signs: Tensor, for_bias: bool, *options: Any
+) -> tuple[Tensor, Tensor]:
     _, pad, _, input_block, block = options
     grad_bias = grad.new_empty(grad.shape[1] // block**2 if for_bias else 0, dtype=torch.float32)
     return _repacked(grad, block, -pad, input_block), grad_bias
 
 
-def _run_backward(grad: Tensor, signs: Tensor, for_bias: bool, *options: Any) -> tuple[Tensor, Tensor]:
+def _run_backward(
+    grad: Tensor, addend: Tensor | None, signs: Tensor, for_bias: bool, *options: Any
+) -> tuple[Tensor, Tensor]:
     epilogue = Epilogue(*options)
-    grad_x, grad_bias = _allocate_gradients(grad, signs, for_bias, *options)
-    operands = _arranged(grad, epilogue.output_block), grad_bias if for_bias else None
+    grad_x, grad_bias = _allocate_gradients(grad, addend, signs, for_bias, *options)
+    addend = None if addend is None else _arranged(addend, epilogue.input_block)
+    operands = _arranged(grad, epilogue.output_block), grad_bias if for_bias else None, addend
     launch("bias_act_backward", grad_x, *operands, None if epilogue.slope == 1 else signs, *_kernel_arguments(epilogue))
     return grad_x, grad_bias
 
@@ -116,7 +125,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     signs, for_bias = written if given is None else given, ctx.biased and ctx.needs_input_grad[1]
     gradients: Sequence[Tensor | None]
     if OPS["bias_act"].use_backward_kernel(grad, differentiable=True):
-        gradients = _backward(grad, signs, for_bias, *ctx.epilogue)  # autograd casts the bias's to its dtype
+        gradients = _backward(grad, None, signs, for_bias, *ctx.epilogue)  # autograd casts the bias's to its dtype
     else:
         sizes = ctx.shape, ctx.shape[1] // ctx.epilogue.input_block**2
         stand_ins = [signs.new_zeros(size, dtype=grad.dtype, requires_grad=True) for size in sizes]
@@ -127,17 +136,18 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
 
 
 def _save_for_transpose(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    _, signs, ctx.for_bias, *options = inputs
-    ctx.epilogue = Epilogue(*options)
+    _, addend, signs, ctx.for_bias, *options = inputs
+    ctx.epilogue, ctx.added = Epilogue(*options), addend is not None
     ctx.save_for_backward(signs)
 
 
 def _transpose(ctx: Any, x: Tensor, bias: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of the two gradients stand where x and the bias stood."""
     operands = x, bias if ctx.for_bias else None, ctx.saved_tensors[0]
+    others = x if ctx.added else None, None, None, *_NO_GRADIENTS
     if OPS["bias_act"].use_backward_kernel(x, bias, differentiable=True):
-        return _forward(*operands, *ctx.epilogue)[0], None, None, *_NO_GRADIENTS
-    return _reference_given_signs(*operands, ctx.epilogue), None, None, *_NO_GRADIENTS
+        return _forward(*operands, *ctx.epilogue)[0], *others
+    return _reference_given_signs(*operands, ctx.epilogue), *others
 
 
 def _reference_given_signs(x: Tensor, bias: Tensor | None, signs: Tensor, epilogue: Epilogue) -> Tensor:
@@ -159,7 +169,7 @@ _forward = define_operator(
     backward=_differentiate,
 )
 _backward = define_operator(
-    f"bias_act_backward(Tensor grad, Tensor signs, bool for_bias, {_EPILOGUE}) -> (Tensor, Tensor)",
+    f"bias_act_backward(Tensor grad, Tensor? addend, Tensor signs, bool for_bias, {_EPILOGUE}) -> (Tensor, Tensor)",
     _run_backward,
     _allocate_gradients,
     save=_save_for_transpose,

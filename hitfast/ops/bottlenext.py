@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.arguments import PADDING_MODES, activation_slope
+from hitfast.ops.convolution import conv2d
 from hitfast.ops.dispatch import Op
 from hitfast.ops.grouped_conv import prepare_grouped_conv
 from hitfast.ops.grouped_conv_kernel import grouped_conv_kernel
@@ -39,8 +39,8 @@ def bottlenext(
     """
     _check_weights(x, w_reduce, w_grouped, w_expand)
     slope = activation_slope(activation, negative_slope)
-    hidden = norm_then_grouped_conv(F.conv2d(x, w_reduce), w_grouped, padding_mode, slope, eps)
-    return instance_norm(F.conv2d(_activated_norm(hidden, slope, eps), w_expand), residual=x, eps=eps)
+    hidden = norm_then_grouped_conv(conv2d(x, w_reduce), w_grouped, padding_mode, slope, eps)
+    return instance_norm(conv2d(_activated_norm(hidden, slope, eps), w_expand), residual=x, eps=eps)
 
 
 def norm_then_grouped_conv(x: Tensor, weight: Tensor, padding_mode: str, slope: float, eps: float) -> Tensor:

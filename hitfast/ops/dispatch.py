@@ -119,6 +119,11 @@ def unsupported_context(x: Tensor) -> str:
     return "torch.jit is tracing" if torch._C._is_tracing() else ""
 
 
+def runs_eagerly(x: Tensor) -> bool:
+    """Whether a shortcut in an `autograd.Function` may stand in for the plain ops that tracers need."""
+    return not (torch.compiler.is_compiling() or settings.reference_only or unsupported_context(x))
+
+
 def _use_kernel(name: str, device: torch.device, unsupported: str, reference_only: bool, _strict: bool) -> bool:
     if checking.side == "reference":
         return False

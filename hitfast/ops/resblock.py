@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.arguments import check_padding_mode
 from hitfast.ops.bias_act import pad_image
+from hitfast.ops.convolution import conv2d
 from hitfast.ops.dispatch import Op
 from hitfast.ops.norm import adain
 from hitfast.ops.selfcheck import Sample
+from hitfast.ops.skips import padded_and_plain, whole_and_interior
 
 
 def adain_resblock(
@@ -49,18 +50,19 @@ def adain_resblock(
     check_padding_mode(padding_mode)
     reach = w1.shape[-1] // 2
     halo, conv_padding = (0, reach) if padding_mode == "zeros" else (reach, 0)
-    padded = x if padded_input else pad_image(x, halo, padding_mode)
-    skip = padded if padded_output else _interior(x, halo) if padded_input and halo else x
+    if not halo or (padded_input and padded_output):
+        padded = skip = x
+    elif padded_input:
+        padded, skip = whole_and_interior(x, halo)
+    elif padded_output:
+        padded = skip = pad_image(x, halo, padding_mode)
+    else:
+        padded, skip = padded_and_plain(x, halo, padding_mode)
     norm = partial(adain, negative_slope=negative_slope, eps=eps, scale_offset=scale_offset, padding_mode=padding_mode)
-    hidden = F.conv2d(padded, w1, padding=conv_padding)
+    hidden = conv2d(padded, w1, padding=conv_padding)
     hidden = norm(hidden, gamma1, beta1, activation=activation, pad=halo, styles_per_sample=styles_per_sample)
-    hidden = F.conv2d(hidden, w2, padding=conv_padding)
+    hidden = conv2d(hidden, w2, padding=conv_padding)
     return norm(hidden, gamma2, beta2, residual=skip, pad=halo if padded_output else 0)
-
-
-def _interior(x: Tensor, halo: int) -> Tensor:
-    # The backward of two slices fills two buffers and loses channels-last, which costs more than one cropped copy.
-    return F.pad(x, (-halo,) * 4) if x.requires_grad else x[..., halo:-halo, halo:-halo]
 
 
 def _check_weights(x: Tensor, w1: Tensor, w2: Tensor) -> None:

@@ -1,15 +1,11 @@
 """What the same-size convolutions share: their plain form and their argument checks."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hitfast.ops.arguments import check_bias, check_padding_mode
 from hitfast.ops.bias_act import pad_image
-from hitfast.ops.selfcheck import Sample, Samples
 
 
 def same_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
@@ -34,15 +30,3 @@ def check_same_conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, pad
 
 def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
     return y.contiguous(memory_format=torch.channels_last if x.stride(1) < x.stride(3) else torch.contiguous_format)
-
-
-def conv_samples(op: Callable[..., Tensor], *weight_shapes: tuple[int, int, int, int]) -> Samples:
-    """A reflect-padded, channels-last call with each shape of weight."""
-
-    def samples(generator: torch.Generator) -> Iterator[Sample]:
-        draw = partial(torch.randn, generator=generator, dtype=torch.float32)
-        for shape in weight_shapes:
-            maps = [draw(size).contiguous(memory_format=torch.channels_last) for size in ((2, shape[1], 12, 16), shape)]
-            yield Sample(partial(op, padding_mode="reflect"), [*maps, draw(shape[0])], 5e-3)  # cuDNN may use TF32
-
-    return samples

@@ -3,12 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from hitfast.ops import thin_kernel
 from hitfast.ops.arguments import activation_slope, check_padding
 from hitfast.ops.bias_act import apply_epilogue, convolve_then, pad_image
 from hitfast.ops.bias_act_reference import Epilogue
-from hitfast.ops.dispatch import Op
 from hitfast.ops.launch import on_gpu
-from hitfast.ops.same_conv import check_same_conv, conv_samples, in_layout_of, same_conv2d
+from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
 
 THIN_HALO = 4
 """The side of a block, and so the padding of an input that comes padded."""
@@ -25,10 +25,10 @@ def thin_conv2d(
     negative_slope: float = 0.2,
     pad: int = 0,
 ) -> Tensor:
-    """A same-size convolution. On a GPU, a 7x7 one with at most 4 inputs or outputs runs as a 3x3 one on 4x4 blocks.
+    """A same-size convolution, exact in every padding mode. Fast on a GPU for 7x7 with at most 4 inputs or outputs.
 
-    That is three times the arithmetic on sixteen times the channels, which pays only on tensor cores.
-    Exact in every padding mode.
+    In half precision and with up to 64 channels on the other side, that has kernels of its own. Otherwise it runs as a
+    3x3 convolution on 4x4 blocks: three times the arithmetic on sixteen times the channels, which fills tensor cores.
 
     Args:
         padded_input: `x` carries `THIN_HALO` pixels of padding, such as a norm's `pad` writes. Ignored for "zeros".
@@ -41,6 +41,12 @@ def thin_conv2d(
     if padded_input and spare < 0:
         raise ValueError(f"thin_conv2d's padded input is too narrow for a kernel of side {weight.shape[-1]}")
     is_thin = groups == 1 and weight.shape[-1] == 7 and min(weight.shape[:2]) <= 4
+    # A thin input is cheap to pad, and a wide one usually comes padded.
+    halo, padding = (0, -spare) if padded_input else (0, 3) if padding_mode == "zeros" else (3, 0)
+    if is_thin and thin_kernel.serves(x, weight, 1, padding + halo):
+        y = thin_kernel.thin_conv_kernel(pad_image(x, halo, padding_mode), weight, 1, padding)
+        check_padding("thin_conv2d", y.shape, pad, padding_mode)
+        return in_layout_of(x, apply_epilogue(y, bias, epilogue, overwrite=True))
     if on_gpu(x) and is_thin and min(x.shape[2:]) > THIN_HALO:
         return in_layout_of(x, conv_by_blocks(x, weight, bias, epilogue, padded_input))
 
@@ -80,6 +86,3 @@ def _block_weight(weight: Tensor) -> Tensor:
     windows = windows.unflatten(5, (3, THIN_HALO)).unflatten(4, (3, THIN_HALO))
     taps = windows.permute(2, 3, 0, 4, 6, 5, 7, 1).reshape(THIN_HALO**2 * outputs, 3, 3, THIN_HALO**2 * inputs)
     return taps.permute(0, 3, 1, 2)
-
-
-Op("thin_conv2d", {}, conv_samples(thin_conv2d, (8, 3, 7, 7), (3, 8, 7, 7)))

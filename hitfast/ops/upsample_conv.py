@@ -1,17 +1,22 @@
 """Nearest-neighbour doubling followed by a convolution, computed on the small map."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hitfast.ops import upsample_kernel
 from hitfast.ops.autocast import convolution_dtype
-from hitfast.ops.bias_act import convolve_then, pad_image
+from hitfast.ops.bias_act import apply_epilogue, convolve_then, pad_image
 from hitfast.ops.bias_act_reference import Epilogue, packed_bias
 from hitfast.ops.blocks import space_to_depth
-from hitfast.ops.dispatch import Op, unsupported_context
-from hitfast.ops.same_conv import check_same_conv, conv_samples, in_layout_of, same_conv2d
+from hitfast.ops.dispatch import Op, runs_eagerly
+from hitfast.ops.launch import KERNEL_DTYPES
+from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
+from hitfast.ops.selfcheck import Sample
 
 
 def upsample_conv2d(
@@ -32,6 +37,12 @@ def upsample_conv2d(
         y = upsample_conv2d_reference(x, weight, None if bias is None else bias.to(weight.dtype), padding_mode)
     elif k == 3:
         y = _as_transposed(x, weight, bias, padding_mode)
+    elif upsample_kernel.serves(x, weight, padding_mode):
+        plain = partial(_by_phase, bias=None, padding_mode=padding_mode, packed=True)
+        y = upsample_kernel.PackedUpsample.apply(x.to(convolution_dtype(x)), weight, padding_mode == "reflect", plain)
+        if packed:
+            return apply_epilogue(y, None if bias is None else packed_bias(bias, 2), Epilogue())
+        return apply_epilogue(y, bias, Epilogue(input_block=2))
     else:
         return in_layout_of(x, _by_phase(x, weight, bias, padding_mode, packed))
     return in_layout_of(x, space_to_depth(y, 2) if packed else y)
@@ -75,8 +86,7 @@ def _by_phase(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str,
         if padding_mode != "reflect":
             return same_conv2d(x, taps, bias, padding_mode)
         # A compiler fuses the plain slices' gradients, and torch.func needs them.
-        plain = torch.compiler.is_compiling() or unsupported_context(x)
-        whole, rows, columns = (x, *_edge_lines(x)) if plain else _WithEdgeLines.apply(x)
+        whole, rows, columns = _WithEdgeLines.apply(x) if runs_eagerly(x) else (x, *_edge_lines(x))
         y = same_conv2d(whole, taps, bias, _small_map_mode(padding_mode))
         return _mend_reflected_ring(y, rows, columns.transpose(2, 3), weight)
 
@@ -133,4 +143,12 @@ def _mend_reflected_ring(y: Tensor, rows: Tensor, columns: Tensor, weight: Tenso
     return y
 
 
-Op("upsample_conv2d", {}, conv_samples(upsample_conv2d, (8, 8, 5, 5), (8, 8, 3, 3)))
+def _samples(generator: torch.Generator) -> Iterator[Sample]:
+    for dtype in KERNEL_DTYPES:
+        maps = (torch.randn(shape, generator=generator) for shape in ((2, 16, 5, 7), (8, 16, 5, 5)))
+        inputs = [x.to(dtype, memory_format=torch.channels_last) for x in maps]
+        tolerance = 5e-3 if dtype == torch.float32 else None  # cuDNN may use TF32
+        yield Sample(partial(upsample_conv2d, padding_mode="reflect"), inputs, tolerance)
+
+
+Op("upsample_conv2d", {"cuda": "cuda"}, _samples)

@@ -4,13 +4,30 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 
 from hitfast.training.overlap import overlapped
 
 _EAGER_RUNS = 2  # cuDNN's search, compilation and the kernels' self-checks all have to happen before a capture
-_LANES = 12
+_LANES = 16
+
+
+Result = TypeVar("Result")
+
+
+def capture(work: Callable[[], Result], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """A graph of work that does no harm by running once more, and the result that its replays write."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()  # libraries set up their workspaces for a new stream outside the capture
+    gc.collect()  # freeing some dropped graph during the capture would break it
+    with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
+        result = work()
+    torch.cuda.current_stream().wait_stream(side)
+    return graph, result
 
 
 class StepRunner:
@@ -36,7 +53,8 @@ class StepRunner:
         if self._stream is None:
             self._step(kind)
         else:
-            with torch.cuda.device(self._rng.device):
+            # On one thread, forward and backward share cuBLAS's workspaces.
+            with torch.cuda.device(self._rng.device), torch.autograd.set_multithreading_enabled(False):
                 if kind not in self._graphs:
                     self._warm_up(kind, self._stream)
                 if kind in self._graphs:

@@ -18,7 +18,8 @@ from hitfast.training.schedule import SLACK, Schedule, Task
 
 aten = torch.ops.aten
 
-_BLAS_LANES = 2  # cuBLAS keeps a workspace of up to 32 MiB for each stream that it meets
+# cuBLAS keeps a workspace of up to 32 MiB for each stream that it meets, so it gets one in four, to itself.
+_BLAS_SHARE = 4
 _BLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.vdot, aten.linear}
 _READS_ONLY_A_SHAPE = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.new_empty, aten.new_zeros, aten.new_ones}
 _WORTH_A_WAIT = 2**20  # bytes; a smaller buffer may as well stay allocated
@@ -55,6 +56,8 @@ class Overlap(TorchDispatchMode):
     def __init__(self, streams: Sequence[Any]) -> None:
         super().__init__()
         self._streams, self._schedule = streams, Schedule(len(streams))
+        lanes, blas = range(len(streams)), len(streams) // _BLAS_SHARE
+        self._blas_lanes, self._other_lanes = lanes[:blas] or lanes, lanes[blas:]
         self._buffers: dict[int, _Buffer] = {}
         # Memory that a task of another lane uses, kept from being freed until its home lane is behind that task.
         self._lent: dict[int | None, list[tuple[Task, torch.UntypedStorage]]] = {}
@@ -78,7 +81,7 @@ class Overlap(TorchDispatchMode):
         needs = [buffer.writer for buffer in buffers.values() if buffer.writer]
         needs += [reader for address in written for reader in buffers[address].readers.values()]
 
-        task = self._begin(needs, _BLAS_LANES if func.overloadpacket in _BLAS else len(self._streams))
+        task = self._begin(needs, self._blas_lanes if func.overloadpacket in _BLAS else self._other_lanes)
         stream = self._streams[task.lane]
         with torch.cuda.stream(stream):
             result = func(*args, **kwargs)
@@ -97,9 +100,9 @@ class Overlap(TorchDispatchMode):
         task.finish += _LAUNCH_MICROSECONDS + moved / _BYTES_A_MICROSECOND
         return result
 
-    def _begin(self, needs: list[Task], lanes: int) -> Task:
-        """Queue a task's waits on one of the first `lanes`, and let that lane have its memory back where it is safe."""
-        tail = self._schedule.choose(needs, range(len(self._streams))[:lanes])
+    def _begin(self, needs: list[Task], lanes: range) -> Task:
+        """Queue a task's waits on one of `lanes`, and let that lane have its memory back where it is safe."""
+        tail = self._schedule.choose(needs, lanes)
         start, lent = max(task.finish for task in (tail, *needs)), self._lent.get(tail.lane, [])
         overdue = [user for user, memory in lent if memory.nbytes() >= _WORTH_A_WAIT and user.finish + SLACK <= start]
         task, waits = self._schedule.append(tail.lane, needs + overdue)

@@ -1,19 +1,22 @@
 """Replaying a module's repeated small calls as CUDA graphs, where launching its kernels takes longer than they run."""
 
-import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hitfast.ops.dispatch import unsupported_context
+from hitfast.ops.dispatch import runs_eagerly
 from hitfast.ops.paths import settings
+from hitfast.training.graphs import capture
+from hitfast.training.overlap import overlapped
 
 _EAGER_CALLS = 2
-_MOST_GRAPHS = 4  # each keeps the memory of its activations
+_LANES = 8
+_MOST_GRAPHS = 4
 _MOST_COUNTED = 1024
 
 
@@ -28,7 +31,7 @@ class Replays:
 
     def __init__(self) -> None:
         self._calls: Counter[Hashable] = Counter()
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings: dict[tuple[Hashable, ...], _Recording] = {}
         self._weights: list[int] = []
         self._lock = threading.Lock()
 
@@ -38,20 +41,26 @@ class Replays:
 
     def __call__(self, module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """`function(*inputs)`, which runs `module`'s layers. From its third call on like inputs, by a graph."""
-        if not _replayable(module, inputs):
+        weights: list[Tensor] = []
+        if not (_may_skip_python(inputs[0]) and _unhooked(module, weights) and _on_one_gpu(weights, inputs)):
             return function(*inputs)
         device = inputs[0].device
         with self._lock, torch.cuda.device(device):
-            weights = [weight.data_ptr() for weight in module.parameters()]
-            if weights != self._weights or len(self._calls) > _MOST_COUNTED:
-                self._weights, self._calls, self._recordings = weights, Counter(), {}
-            context = torch.cuda.current_stream(), torch.is_inference_mode_enabled()
-            key = (*context, *((x.shape, x.stride(), x.dtype) for x in inputs))
+            if torch.cuda.is_current_stream_capturing():  # the caller's own graph
+                with overlapped(_lanes(device)):
+                    return function(*inputs)
+            addresses = list(map(Tensor.data_ptr, weights))
+            if addresses != self._weights or len(self._calls) > _MOST_COUNTED:
+                self._weights, self._calls, self._recordings = addresses, Counter(), {}
+            stream = torch.cuda.current_stream()
+            key = stream, torch.is_inference_mode_enabled(), *((x.shape, x.stride(), x.dtype) for x in inputs)
             self._calls[key] += 1
             if key not in self._recordings:
                 if self._calls[key] <= _EAGER_CALLS or len(self._recordings) == _MOST_GRAPHS:
                     return function(*inputs)
-                self._recordings[key] = _record(function, [x.clone() for x in inputs])
+                # Graphs of one stream never run at once, so they can share their memory.
+                pool = next((other.graph.pool() for on, other in self._recordings.items() if on[0] == stream), None)
+                self._recordings[key] = _record(function, [x.clone() for x in inputs], pool)
             graph, static_inputs, output = self._recordings[key]
             for static, x in zip(static_inputs, inputs, strict=True):
                 static.copy_(x)
@@ -59,33 +68,32 @@ class Replays:
             return output.clone()
 
 
-def _replayable(module: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
+def _may_skip_python(x: Tensor) -> bool:
     """False if anything wants to see or alter the call's Python, which a replay skips."""
-    if torch.is_grad_enabled() or not _on_one_gpu(module, inputs):
-        return False
-    return not (
-        unsupported_context(inputs[0])
-        or torch._C._len_torch_dispatch_stack()
-        or torch.cuda.is_current_stream_capturing()
-        or torch.is_autocast_enabled("cuda")
-        or settings.reference_only
-        or settings.recordings
-        or any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
-    )
+    watched = torch._C._len_torch_dispatch_stack() or settings.recordings or torch.is_autocast_enabled("cuda")
+    return not (torch.is_grad_enabled() or watched) and runs_eagerly(x)
 
 
-def _on_one_gpu(module: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
-    device = next(module.parameters(), torch.empty(0)).device
-    return device.type == "cuda" and all(type(x) is Tensor and x.device == device for x in inputs)
+def _unhooked(module: Any, weights: list[Tensor]) -> bool:
+    """Also collects the weights: `modules()` and `parameters()` together take as long as a small translation."""
+    weights += [weight for weight in module._parameters.values() if weight is not None]
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return not hooked and all(_unhooked(child, weights) for child in module._modules.values())
 
 
-def _record(function: Callable[..., Tensor], inputs: list[Tensor]) -> _Recording:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        function(*inputs)  # libraries set up their workspaces for a new stream outside the capture
-    gc.collect()  # freeing some dropped graph during the capture would break it
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        output = function(*inputs)
-    torch.cuda.current_stream().wait_stream(side)
+def _on_one_gpu(weights: list[Tensor], inputs: tuple[Tensor, ...]) -> bool:
+    return bool(weights) and all(type(x) is Tensor and x.is_cuda and x.device == weights[0].device for x in inputs)
+
+
+@cache
+def _lanes(device: torch.device) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(_LANES)]
+
+
+def _record(function: Callable[..., Tensor], inputs: list[Tensor], pool: Any) -> _Recording:
+    def work() -> Tensor:
+        with overlapped(_lanes(inputs[0].device)):
+            return function(*inputs)
+
+    graph, output = capture(work, pool)
     return _Recording(graph, inputs, output)

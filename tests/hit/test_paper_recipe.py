@@ -65,7 +65,8 @@ def test_losses_and_gradients_equal_the_plain_formulation(leaves, targets):
     noise = torch.randn(6, 8, dtype=torch.float64)
 
     made = objective.generate(real, targets, model.gaussians.styles(targets.repeat_interleave(2), noise))
-    actual = objective.generator_terms(made, objective.observe(made.translations, targets), own)
+    actual = objective.judged_terms(made, objective.observe(made.translations, targets))
+    actual |= objective.own_terms(made, own)
     assert_same_losses(actual, plain.generator_terms(real, own, targets, noise), model)
     baseline = PlainLosses(PlainNetworks(model, critics, moments_norm), hierarchy)  # what `hitfast bench` times
     torch.testing.assert_close(baseline.generator(real, own, targets, noise), sum(actual.values()))

@@ -9,6 +9,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <memory>
 #include <vector>
 
@@ -75,6 +76,7 @@ std::deque<Fiber> fibers;  // kept between launches
 std::vector<Fiber*> ready;
 std::vector<Block> blocks;
 Barrier cluster;
+std::set<const void*> large_clusters;
 size_t shared_bytes;
 const std::function<void()>* body;
 Fiber* current;
@@ -181,7 +183,9 @@ cudaError_t run(const void* kernel, const cudaLaunchConfig_t& config, const std:
   if (threads == 0 || threads > 1024 || blockDim.z > 64) return refuse("invalid block size");
   if (volume(gridDim) == 0 || gridDim.x > INT32_MAX || max(gridDim.y, gridDim.z) > 65535) return refuse("invalid grid");
   if (shared_bytes > max<size_t>(48 * 1024, shared_allowed[{device, kernel}])) return refuse("too much shared memory");
-  if (size > (kDevices[device][0] >= 9 ? 8 : 1) || gridDim.x % size) return refuse("invalid cluster size");
+  if (size > (kDevices[device][0] < 9 ? 1 : large_clusters.count(kernel) ? 16 : 8) || gridDim.x % size) {
+    return refuse("invalid cluster size");
+  }
 
   while (fibers.size() < size * threads) add_fiber();
   blocks.assign(size, {});
@@ -195,6 +199,11 @@ cudaError_t run(const void* kernel, const cudaLaunchConfig_t& config, const std:
   if (!*last_fault) return cudaSuccess;
   fibers.clear();  // some stopped in the middle of the kernel
   return cudaErrorLaunchFailure;
+}
+
+cudaError_t allow_large_clusters(const void* kernel) {
+  large_clusters.insert(kernel);
+  return cudaSuccess;
 }
 
 cudaError_t allow_shared(const void* kernel, int bytes) {

@@ -122,10 +122,10 @@ def test_what_no_kernel_covers_takes_the_reference(device):
 def test_kernels_compile_with_wide_loads_and_no_spills(tmp_path):
     """In a process of its own, since this one may have Triton in its interpreter."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.ops.compile_entropy", str(tmp_path)]
+    command = [sys.executable, "-m", "tests.ops.compile_triton", str(tmp_path)]
     subprocess.run(command, env=environment, check=True, cwd=Path(__file__).parents[2])
     usages = [path.read_text() for path in tmp_path.glob("*.usage")]
-    assert len(usages) == 8
+    assert len(usages) == 10
     assert all(re.search(r"STACK:0 .*LOCAL:0 ", usage) for usage in usages)
     for name in "forward-wide-80", "forward-wide-90", "backward-wide-80", "backward-wide-90":
         ptx = (tmp_path / f"{name}.ptx").read_text()

@@ -9,6 +9,7 @@ from hitfast.ops.bias_act_reference import Epilogue
 from hitfast.ops.blocks import depth_to_space, space_to_depth
 from hitfast.ops.thin_conv import THIN_HALO, conv_by_blocks
 from tests.conftest import ON_GPU
+from tests.ops import operator_contract as contract
 from tests.ops.operator_contract import assert_close, in_float64, results
 
 MODES = pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
@@ -82,24 +83,35 @@ def test_thin_conv2d_is_exact_in_both_its_forms(size, channels, padded_input, mo
         assert_same_function(actual, plain(x, weight, bias, mode), arguments)
 
 
-def assert_exact_on_kernels(call, expected, arguments, passes):
-    """Whole numbers keep every sum exact, in TF32 too. `passes`: over the image by the kernel, in each direction."""
+def assert_exact_on_kernels(call, expected, arguments, forward):
+    """Whole numbers keep every sum exact, in TF32 too. `forward`: the ops that run, in their order."""
     arguments = [tensor.detach().round().float() for tensor in arguments]
     with ops.record_paths() as taken:
         found = results(call, arguments)
-    assert [step.op for step in taken] == ["bias_act"] * passes + ["bias_act backward"] * passes
+    assert [step.op for step in taken] == forward + [f"{op} backward" for op in reversed(forward)]
     assert_close(found, results(expected, in_float64(arguments)), slack=100 if found[0].is_cuda else 0)
 
 
 @MODES
-@pytest.mark.parametrize("size", [(2, 3), (6, 5)])
+@pytest.mark.parametrize("size", [(2, 2), (2, 3), (3, 9), (6, 5)])
 def test_upsample_conv2d_pads_and_unpacks_by_the_kernel(kernel_device, size, mode):
     assert_exact_on_kernels(
         partial(ops.upsample_conv2d, padding_mode=mode),
         lambda x, weight, bias: plain(F.interpolate(x, scale_factor=2), weight, bias, mode),
         inputs(size, 5, (4, 8), layout=torch.channels_last, device=kernel_device),
-        passes=1 if mode == "zeros" else 2,
+        ["upsample_conv2d" if mode in ("zeros", "reflect") else "bias_act", "bias_act"],
     )
+
+
+@pytest.mark.parametrize("dtype", contract.FLOAT_DTYPES)
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_upsample_conv2d_on_the_kernels_is_accurate_to_the_second_derivative(kernel_device, mode, dtype):
+    arguments = inputs((5, 4), 5, (16, 8), layout=torch.channels_last, device=kernel_device)
+    arguments = [tensor.detach().to(dtype) / 8 for tensor in arguments]
+    for packed in False, True:
+        call = partial(ops.upsample_conv2d, padding_mode=mode, packed=packed)
+        contract.assert_matches_float64(call, arguments, slack=100 if dtype == torch.float32 else 2)
+    contract.assert_second_derivatives(call, [tensor.float() for tensor in arguments], slack=300)
 
 
 @MODES
@@ -110,7 +122,7 @@ def test_thin_conv2d_packs_and_finishes_by_the_kernel(kernel_device, size, chann
         partial(ops.thin_conv2d, padding_mode=mode, activation="relu", pad=1),
         lambda x, weight, bias: pad(plain(x, weight, bias, mode).relu(), 1, mode),
         inputs(size, 7, channels, layout=torch.channels_last, device=kernel_device),
-        passes=2 if size == (8, 12) else 3 if mode == "zeros" else 4,
+        ["bias_act"] * (2 if size == (8, 12) else 3 if mode == "zeros" else 4),
     )
 
 

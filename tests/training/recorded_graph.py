@@ -63,7 +63,7 @@ class RecordedGraph(TorchDispatchMode):
 class Stream:
     """An event is the set of calls that it comes after."""
 
-    def __init__(self):
+    def __init__(self, _device=None):
         self.tail = set()
 
     def record_event(self):

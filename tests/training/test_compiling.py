@@ -1,16 +1,6 @@
 import torch
 
-from hitfast.training import compiling
 from tests import tiny
-
-
-def test_where_the_compiler_is_broken_training_goes_without_it(monkeypatch, caplog):
-    def broken(*_, **__):
-        raise RuntimeError("Failed to find C compiler\nand more")
-
-    monkeypatch.setattr(torch, "compile", broken)
-    assert not compiling._can_compile.__wrapped__(torch.device("cpu"))
-    assert "Failed to find C compiler" in caplog.text
 
 
 def test_compiled_networks_are_whole_graphs_and_give_the_same_losses(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def test_on_a_gpu_the_step_is_a_graph_of_our_kernels_with_no_sync(tmp_path, reci
     with ops.record_paths() as taken:
         for _ in range(6):
             trainer.step()
-    assert {step.path for step in taken} == ({"cuda", "triton"} if trainer.config.recipe == "paper" else {"cuda"})
+    assert {step.path for step in taken} == {"cuda", "triton"}
     torch.cuda.set_sync_debug_mode("error")
     try:
         with ops.record_paths() as taken:
@@ -68,6 +68,7 @@ def test_on_a_gpu_the_step_is_a_graph_of_our_kernels_with_no_sync(tmp_path, reci
 def test_a_gpu_computes_the_gradients_that_the_cpu_does(tmp_path, recipe):
     """This also covers torch's own kernels, in the layouts that the networks give them."""
     alike = {"content_size": 8, "layout_size": 32, "feature_width": 8, "gaussian_fit_steps": 0, "augment": False}
+    alike |= {"class_weight": 0.2, "image_weight": 4.0, "layout_weight": 2.0, "edge_weight": 0.7}  # a CPU has others
     images, styles = torch.rand(2, 64, 64, 3).permute(0, 3, 1, 2) * 2 - 1, torch.randn(4, 8)
 
     def gradients(device):
@@ -77,7 +78,7 @@ def test_a_gpu_computes_the_gradients_that_the_cpu_does(tmp_path, recipe):
         objective, leaves = trainer._step.objective, torch.tensor(trainer.tree.leaves[:2], device=device)
         made = objective.generate(images.to(device), leaves.flip(0), styles.to(device))
         seen = objective.observe(made.translations, made.targets)
-        terms = objective.generator_terms(made, seen, leaves)
+        terms = objective.judged_terms(made, seen) | objective.own_terms(made, leaves)
         weights = [weight for weight in trainer.state["model"].parameters() if weight.ndim == 4]
         losses = terms["adversarial"], sum(terms.values())
         return [

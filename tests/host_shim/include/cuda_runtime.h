@@ -53,7 +53,7 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributeNonPortableClusterSizeAllowed };
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 using cudaStream_t = struct Stream_st*;
 struct cudaFuncAttributes {
@@ -79,6 +79,7 @@ constexpr size_t kMaxExchange = 128;
 
 cudaError_t run(const void* kernel, const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 cudaError_t allow_shared(const void* kernel, int bytes);
+cudaError_t allow_large_clusters(const void* kernel);
 [[noreturn]] void fault(const char* what);  // ends the launch with an error
 int lane();
 void sync_warp();
@@ -130,8 +131,10 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
   return cudaSuccess;
 }
 template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
-  return shim::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, int value) {
+  const void* address = reinterpret_cast<const void*>(kernel);
+  if (attribute == cudaFuncAttributeMaxDynamicSharedMemorySize) return shim::allow_shared(address, value);
+  return shim::allow_large_clusters(address);
 }
 template <class Kernel, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel, const Arguments&... arguments) {
@@ -156,6 +159,12 @@ T __shfl_down_sync(unsigned mask, T value, int delta) {
   return shim::shuffle(mask, value, shim::lane() + delta < 32 ? shim::lane() + delta : shim::lane());
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned votes = unsigned(vote) << shim::lane();
+  for (int offset = 16; offset; offset /= 2) votes |= __shfl_xor_sync(mask, votes, offset);
+  return votes;
+}
+
 template <class T>
 T __ldg(const T* address) {
   return *address;
@@ -174,6 +183,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 #define __expf(x) expf(x)  // glibc declares functions of these two names
 #define __logf(x) logf(x)
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return shim::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return shim::bit_cast<unsigned>(value); }

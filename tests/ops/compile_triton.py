@@ -1,4 +1,4 @@
-"""Takes entropy_loss through Triton's own argument specialisation and compiler, with no GPU, and launches nothing.
+"""Takes the kernels through Triton's own argument specialisation and compiler, with no GPU, and launches nothing.
 
 Writes each kernel's PTX and resource use to the folder given.
 """
@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hitfast.ops import entropy, entropy_kernels
+from hitfast.ops import augment, augment_kernel, entropy, entropy_kernels
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 # Compute capability, targets, samples, level sizes. Triton makes every argument that equals 1 a constant.
@@ -33,7 +33,7 @@ def compile_only(run, name, *arguments, **options):
     cubin.with_suffix(".usage").write_bytes(subprocess.check_output([CUOBJDUMP, "-res-usage", cubin]))
 
 
-for kernel in entropy_kernels.forward, entropy_kernels.backward:
+for kernel in entropy_kernels.forward, entropy_kernels.backward, augment_kernel.apply:
     kernel.run = partial(compile_only, kernel.run, kernel.__name__)
 driver = SimpleNamespace(
     get_current_device=lambda: capability,
@@ -48,3 +48,7 @@ for case in CASES:
     below = torch.ones(targets, sum(sizes), dtype=torch.bool)
     loss, saved = entropy._run(logits, below, sizes)
     entropy._run_backward(logits, below, sizes, saved, loss)
+
+for case in ("plain", "transposed"):
+    images = torch.zeros(2, 32, 32, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    augment._run(images, torch.zeros(augment.DRAWS, 2), case == "transposed")

@@ -1,0 +1,30 @@
+"""Holding translations to their sources."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+_RATE = 0.02
+_MOST_GAIN = 8.0
+
+
+class StructureGain(nn.Module):
+    """A factor on the structure losses, which rises while the correlation with the sources is under `fidelity`.
+
+    Under fixed weights, translations drift from their sources as the discriminators grow stronger.
+    """
+
+    log_gain: Tensor
+    fidelity: Tensor
+
+    def __init__(self, fidelity: float, device: torch.device) -> None:
+        super().__init__()
+        self.register_buffer("log_gain", torch.zeros((), device=device))
+        self.register_buffer("fidelity", torch.tensor(float(fidelity), device=device), persistent=False)
+
+    @torch.no_grad()
+    def forward(self, correlation: Tensor) -> Tensor:
+        """Take note of this batch's correlation, and return the factor."""
+        shortfall = (self.fidelity - correlation).nan_to_num(0)
+        return self.log_gain.add_(shortfall, alpha=_RATE).clamp_(0, math.log(_MOST_GAIN)).exp()

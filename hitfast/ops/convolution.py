@@ -1,0 +1,80 @@
+"""`F.conv2d` for the other ops: by the thin kernels where they apply, and otherwise by cuDNN, driven better."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hitfast.ops import thin_kernel
+from hitfast.ops.autocast import convolution_dtype
+from hitfast.ops.dispatch import runs_eagerly
+from hitfast.ops.launch import is_capturing, on_gpu
+from hitfast.ops.norm_reference import is_channels_last
+
+Sizes = int | Sequence[int]
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes = 0) -> Tensor:
+    if not on_gpu(x) or bias is not None:
+        return F.conv2d(x, weight, bias, stride, padding)
+    stride, padding = _pair(stride), _pair(padding)
+    square = stride[0] == stride[1] and padding[0] == padding[1] >= 0
+    if square and is_channels_last(x) and thin_kernel.serves(x, weight, stride[0], padding[0]):
+        return thin_kernel.thin_conv_kernel(x, weight, stride[0], padding[0])
+    if torch.is_grad_enabled() and weight.requires_grad and runs_eagerly(x):
+        return _Convolution.apply(x.to(convolution_dtype(x)), weight.to(convolution_dtype(weight)), stride, padding)
+    return F.conv2d(x, weight, None, stride, padding)
+
+
+def conv2d_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], needed: Sequence[bool]
+) -> tuple[Tensor, Tensor]:
+    """Those of x and the weight; None where not `needed`. In a CUDA graph the two run side by side."""
+
+    def gradients(of_x: bool, of_weight: bool) -> tuple[Tensor, Tensor]:
+        geometry = stride, padding, (1, 1), False, (0, 0), 1
+        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *geometry, (of_x, of_weight, False))[
+            :2
+        ]
+
+    # Outside a capture the second stream costs more host time than it saves, and a dispatch mode may have its own.
+    if not (needed[0] and needed[1] and is_capturing(x.device)) or torch._C._len_torch_dispatch_stack():
+        return gradients(needed[0], needed[1])
+    main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
+    side.wait_stream(main)
+    of_x = gradients(True, False)[0]
+    with torch.cuda.stream(side):
+        of_weight = gradients(False, True)[1]
+    main.wait_stream(side)
+    return of_x, of_weight
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.stride, ctx.padding = stride, padding
+        return F.conv2d(x, weight, None, stride, padding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), stride, padding, needed = ctx.saved_tensors, ctx.stride, ctx.padding, ctx.needs_input_grad
+        if not (torch.is_grad_enabled() and needed[0]):
+            return *conv2d_gradients(grad, x, weight, stride, padding, needed), None, None
+        # PyTorch's own second derivative takes the weight's gradient as a convolution with an image-sized kernel,
+        # which is up to 60 times slower than the ordinary gradient of this transposed convolution.
+        spare = [(x.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) % stride[i] for i in range(2)]
+        of_x = F.conv_transpose2d(grad, weight, None, stride, padding, spare)
+        return of_x, conv2d_gradients(grad, x, weight, stride, padding, (False, True))[1], None, None
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _pair(sizes: Sizes) -> tuple[int, int]:
+    return (sizes, sizes) if isinstance(sizes, int) else (sizes[0], sizes[-1])
