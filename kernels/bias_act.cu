@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     }
     access<Vector>(p.plain, pixel, column) = Vector::of(values);
   };
-  if (sweep.row() < sweep.rows && column < p.columns()) sweep.run<kVector < 8 ? kRound : kAdds ? 2 : 3>(start, finish);
+  if (sweep.row() < sweep.rows && column < p.columns()) sweep.run<kAdds ? 2 : kVector == 8 ? 3 : kRound>(start, finish);
   if (!partials) return;
 
   float* block_sums = shared_memory<float>();  // [rows, lanes * kVector]

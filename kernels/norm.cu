@@ -11,7 +11,7 @@ namespace {
 
 using namespace norm_tile;
 
-// Three blocks of 72 KB slabs fill a Hopper multiprocessor, so the registers must allow three too.
+// Three blocks of 64 KB slabs fill a Hopper multiprocessor, so the registers must allow three too.
 template <class T, int kVector, int kChannels, bool kBackward>
 __global__ void __launch_bounds__(kNormThreads, 3)
     norm_kernel(const __grid_constant__ NormParams params, const __grid_constant__ Tiling tiling) {

@@ -50,8 +50,11 @@ inline NormPlan plan_norm(const NormShape& s, const DeviceInfo& device) {
   const int64_t columns = s.channels / column_channels, steps = s.pixels * column_channels / s.vector;
 
   // At least two blocks fit a multiprocessor, so that one loads while another computes.
-  const int slab_bytes = device.shared_per_multiprocessor >= 160 * 1024 ? 72 * 1024 : 32 * 1024;
-  const int capacity = std::min(slab_bytes / (access * s.operands), kNormMaxItems * kNormThreads);
+  const int slab_bytes = device.shared_per_multiprocessor >= 160 * 1024 ? 64 * 1024 : 32 * 1024;
+  const auto accesses = [&](int bytes) { return std::min(bytes / (access * s.operands), kNormMaxItems * kNormThreads); };
+  const int capacity = accesses(slab_bytes);
+  // An eighth more may cost the third block, which a single launch repays. It takes in maps of side 96.
+  const int fused_capacity = accesses(slab_bytes + (device.shared_per_multiprocessor >= 224 * 1024) * slab_bytes / 8);
   const int smallest = 2 * kNormThreads;  // a smaller tile is all overhead
   const int max_cluster = largest_cluster(device);
 
@@ -65,14 +68,14 @@ inline NormPlan plan_norm(const NormShape& s, const DeviceInfo& device) {
   const auto blocks = [&] { return s.samples * ceil_div(columns, lanes) * chunks; };
   const auto chip_has_room = [&] { return blocks() < 15 * device.multiprocessors / 16 && tile() > smallest; };
 
-  while (tile() > capacity || chip_has_room()) {
+  while (tile() > fused_capacity || chip_has_room()) {
     if (lanes > preferred) lanes /= 2;
     else if (chunks < max_cluster) chunks *= 2;
     else if (lanes > narrowest) lanes /= 2;
     else break;
   }
   const bool mostly_idle = blocks() < device.multiprocessors / 4 && tile() > capacity / 2;
-  const bool fused = !s.per_sample && tile() <= capacity && !mostly_idle;
+  const bool fused = !s.per_sample && tile() <= fused_capacity && !mostly_idle;
   if (!fused) {
     lanes = widest;
     while (!s.channels_last && lanes > 1 && lanes * steps > capacity) lanes /= 2;

@@ -49,7 +49,9 @@ class _PaddedAndPlain(torch.autograd.Function):
             return padding_gradient(of_padded, of_plain, ctx.epilogue), None
         anywhere = torch.zeros(ctx.shape, dtype=of_plain.dtype, device=of_plain.device, requires_grad=True)
         pad = partial(pad2d, pad=ctx.epilogue.pad, padding_mode=ctx.epilogue.padding_mode)
-        return of_plain + reference_gradients(pad, [anywhere], [True], of_padded)[0], None
+        (folded,) = reference_gradients(pad, [anywhere], [True], of_padded)
+        assert folded is not None
+        return of_plain + folded, None
 
 
 class _WholeAndInterior(torch.autograd.Function):
