@@ -1,5 +1,6 @@
 """The `hitfast` command. Each command imports torch only once it runs, so that `--help` answers at once."""
 
+import io
 import logging
 import sys
 
@@ -31,6 +32,8 @@ for command in (demo, inspect, train, translate, style, interpolate, evaluate, p
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a tree's box characters must survive a terminal without UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("hitfast").handlers = [ConsoleHandler()]
     try:
         app(prog_name="hitfast")
