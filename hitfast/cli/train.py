@@ -29,8 +29,8 @@ def train(
     dino: Dino = None,
     device: Device = None,
     compile: Annotated[
-        bool | None, Option("--compile/--no-compile", help="Run torch.compile on the networks too, or on nothing.")
-    ] = None,
+        bool, Option("--compile/--no-compile", help="Run torch.compile on the networks, in place of overlapping ops.")
+    ] = False,
     loader: Annotated[str, Option(help="dali or pillow. auto is DALI for a GPU, if it is installed.")] = "auto",
     stream: Annotated[bool, Option("--stream", help="Keep no images on the device, even if they fit.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,

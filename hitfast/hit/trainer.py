@@ -43,7 +43,7 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         out: the run folder.
         config: a TOML or JSON file of settings.
         device: by default a GPU if there is one.
-        compile: True compiles the networks too, and False compiles nothing.
+        compile: run `torch.compile` on the networks, in place of overlapping their ops on a GPU.
         loader: "dali" or "pillow". By default DALI decodes for a GPU if it is installed.
         stream: decode each batch as it is drawn, even if the set would fit on the device.
         resume: continue the run in `out`, with its settings.

@@ -83,7 +83,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             stored = {"held_out": HELD_OUT_SHARE}
         self.config = configure({**stored, **settings}, self.device.type)
         self.dtype = choose_dtype(self.config.precision, self.device)
-        self.compiler = Compiler.choose(compile, self.device)
+        self.compiler = Compiler(bool(compile))
         self.rng = torch.Generator(self.device).manual_seed(self.config.seed)
         self.state = nn.ModuleDict()
         self.steps = 0
@@ -246,7 +246,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         return out_of_memory_remedy(self.device, f"train with {halving}a smaller --size")
 
     def _drop_graphs(self) -> None:
-        self._runner = StepRunner(self._update_and_record, self.rng)
+        self._runner = StepRunner(self._update_and_record, self.rng, overlap=not self.compiler.enabled)
 
     def _update_and_record(self, part: Hashable) -> None:
         assert isinstance(part, _Part)

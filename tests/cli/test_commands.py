@@ -54,6 +54,34 @@ def test_train_then_resume(hitfast_command, project, tmp_path):
     assert "Saved at step 3" in said
 
 
+def test_inspect_prints_the_counts_and_every_problem(hitfast_command, tmp_path):
+    tiny.write_tree(tmp_path, ["train/cat/柴", "train/\x1b[2J", "val/cat/柴"], each=8)
+    (tmp_path / "train/\x1b[2J/0.png").write_text("broken")
+    (tmp_path / "train/cat/柴/raw.cr2").touch()
+    code, printed, _ = hitfast_command("inspect", tmp_path)
+    assert code == 0
+    assert printed.splitlines()[1:5] == [
+        "root                15          8",
+        "├── \\x1b[2J          7          0",
+        "└── cat              8          8",
+        "    └── 柴           8          8",
+    ]
+    assert "\x1b" not in printed
+    assert all(problem in printed for problem in ("0.png: it is not an image", "raw.cr2", "has 7"))
+    report = json.loads(hitfast_command("inspect", tmp_path, "--json")[1])
+    assert report["nodes"][-1] == {"path": "/cat/柴", "leaf": True, "train": 8, "held_out": 8}
+    assert (report["split"], len(report["problems"]), len(report["other_files"])) == ("given", 2, 1)
+
+
+def test_inspect_lists_the_problems_of_a_set_that_cannot_train(hitfast_command, tmp_path):
+    (tiny.write_tree(tmp_path, ["cat", "dog"], each=1) / "dog/0.png").write_text("broken")
+    code, printed, said = hitfast_command("inspect", tmp_path, "--json")
+    report = json.loads(printed)
+    assert code == 1
+    assert "at least two categories" in report["error"] in said
+    assert "0.png" in report["problems"][0]
+
+
 def test_sigterm_saves_the_run(project, tmp_path):
     arguments = ["train", project / "data", "--out", tmp_path, "--config", project / "tiny.toml"]
     with subprocess.Popen([sys.executable, "-m", "hitfast", *arguments], stderr=subprocess.PIPE) as process:
@@ -106,6 +134,10 @@ def test_one_bad_file_does_not_stop_the_others(hitfast_command, project, tmp_pat
         ("train data --out o --recipe slow", "one of fast, paper"),
         ("train data --out run --overwrite --minutes 0", "minutes must be"),
         ("train data --out o --backbone ./gone", "--backbone none"),
+        ("train data --out o --loader fast", "one of auto, dali, pillow"),
+        ("train photo.jpg --out o", "is one image"),
+        ("inspect data --held-out 10", "from 0 to 0.9"),
+        ("inspect run/model.safetensors", "not text"),
         ("demo --out data", "new or empty folder"),
         ("bench everything", "choose from ops, step, translate, data"),
         ("bench --chart photo.jpg", "a new .png or .svg file"),

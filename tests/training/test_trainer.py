@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ def test_a_run_folder_has_all_its_parts(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["version"] == 1
     assert [path.name for path in (tmp_path / "samples").iterdir()] == ["step-0000003.png"]
     last, event = logged(tmp_path)[-1], EventAccumulator(str(tmp_path)).Reload().Scalars("generator/image")[-1]
+    assert {line["data_wait"] for line in logged(tmp_path)} == {0}
     assert last["step"] == event.step == 3
     assert last["generator/image"] == pytest.approx(event.value, rel=1e-4)
 
@@ -43,9 +45,20 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, recipe):
     whole = tiny.trainer(tmp_path / "whole", recipe, data, lr_halving_steps=2)
     whole.fit(steps=6, progress=False)
     tiny.trainer(tmp_path / "parts", recipe, data, lr_halving_steps=2).fit(steps=3, progress=False)
-    resumed = HITTrainer(out=tmp_path / "parts", resume=True, device="cpu")
+    resumed = HITTrainer(out=tmp_path / "parts", resume=True, device="cpu", stream=True)
     resumed.fit(steps=6, progress=False)
     assert_same_state(resumed, whole)
+
+
+def test_the_log_shows_the_wait_for_a_streamed_batch(tmp_path):
+    class Slow(list):
+        def __getitem__(self, i):
+            time.sleep(0.005)
+            return super().__getitem__(i)
+
+    trainer = tiny.trainer(tmp_path, data=Slow(tiny.dataset()), stream=True)
+    trainer.fit(steps=1, progress=False)
+    assert 0 < logged(tmp_path)[0]["data_wait"] < 1
 
 
 def test_the_seed_alone_decides_a_run(tmp_path):
@@ -151,12 +164,29 @@ def test_two_trainers_cannot_write_one_run(tmp_path):
         first.save()
 
 
-def test_resuming_drops_log_lines_that_the_checkpoint_does_not_cover(tmp_path):
-    tiny.trainer(tmp_path).fit(steps=1, progress=False)
-    with (tmp_path / "log.jsonl").open("a") as log:
-        log.write('{"step": 7}\n{"step": 8, "sec')
-    tiny.trainer(tmp_path, resume=True).fit(steps=2, progress=False)
-    assert [line["step"] for line in logged(tmp_path)] == [1, 2]
+def test_a_resumed_run_reports_what_changed_and_remembers_it(tmp_path, caplog):
+    tiny.trainer(tmp_path / "run", data=tiny.write_tree(tmp_path / "data")).fit(steps=1, progress=False)
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    (moved / "bird/0.png").rename(moved / "bird/7.png")
+    tiny.trainer(tmp_path / "run", data=moved, resume=True, batch_size=2, accumulate=2).fit(steps=2, progress=False)
+    for change in (f"to {moved}", "batch_size, from 4 to 2", "accumulate, from 1 to 2", "renamed"):
+        assert change in caplog.text
+    caplog.clear()
+    assert HITTrainer(out=tmp_path / "run", resume=True, device="cpu").config.accumulate == 2
+    assert not caplog.text
+
+
+def test_an_accumulated_step_is_one_update_on_the_mean_of_its_batches(tmp_path):
+    trainer, gradients = tiny.trainer(tmp_path, accumulate=3, beta1=0, r1_gamma=0), []
+    adam = trainer.state["critic_adam"]
+    combine = adam.pool.combine
+    adam.pool.combine = lambda found: gradients.append(found[0].float().clone()) or combine(found)
+    trainer.step()
+    assert len({gradient.sum().item() for gradient in gradients}) == 3
+    state = trainer.state.state_dict()
+    moment = next(tensor for name, tensor in state.items() if name.startswith("critic_adam") and name.endswith("avg"))
+    torch.testing.assert_close(moment, sum(gradients) / 3)
+    assert {tensor.item() for name, tensor in state.items() if name.endswith(("/step", "updates"))} == {1}
 
 
 def test_no_padded_pool_is_channels_last(tmp_path):
