@@ -231,7 +231,7 @@ class Replayer:
         addresses = _addresses(tensors, copied)
         key = (
             *((tensors[index].shape, tensors[index].dtype) for index in copied),
-            *(x.requires_grad for x in tensors),
+            *([x.requires_grad for x in tensors] if torch.is_grad_enabled() else ()),
             *_modes(),
         )
         shape = self._shapes.get(key)
