@@ -47,10 +47,16 @@ def nearest_distances(rows: Tensor, known: Tensor, rank: int = 1) -> Tensor:
     return 1 - torch.cat([(block @ known.T).topk(rank).values[:, -1] for block in blocks])
 
 
+def class_means(rows: Tensor, members: Tensor) -> Tensor:
+    """A row for each class, where `members` numbers them from 0 without a gap."""
+    counts = members.bincount()
+    return rows.new_zeros(len(counts), rows.shape[1]).index_add(0, members, rows) / counts[:, None]
+
+
 def within_classes(rows: Tensor, classes: Tensor) -> Tensor:
     """Each row less the mean of its class."""
-    _, members, counts = classes.unique(return_inverse=True, return_counts=True)
-    return rows - (rows.new_zeros(len(counts), rows.shape[1]).index_add(0, members, rows) / counts[:, None])[members]
+    members = classes.unique(return_inverse=True)[1]
+    return rows - class_means(rows, members)[members]
 
 
 def variance_within_classes(rows: Tensor, classes: Tensor) -> float:
