@@ -90,6 +90,10 @@ def _fused(block: Any) -> nn.Module:
 
 
 def load_backbone(source: str) -> Backbone:
+    return Backbone(load_resnet(source))
+
+
+def load_resnet(source: str) -> Any:
     """A timm ResNet: its name on Hugging Face, a folder with that repository's files, or ResNet-18's weights file."""
     import timm  # takes seconds, and translating never needs it
 
@@ -103,7 +107,7 @@ def load_backbone(source: str) -> Backbone:
             raise ValueError(f"{architecture} is not one of timm's ResNets")
         weights = {name: value for name, value in load_file(weights_file).items() if not name.startswith("fc.")}
         resnet.load_state_dict(weights)
-    return Backbone(resnet)
+    return resnet
 
 
 def _fold_batch_norms(resnet: nn.Module) -> None:

@@ -95,7 +95,7 @@ class Evaluator:
         references = torch.arange(count) % len(judge.examples)
         sources = draws.evenly(torch.arange(len(judge.sources)), count)
         batches = (from_pixels(part.to(judge.device)) for part in judge.examples.split(judge.batch_size))
-        styles = torch.cat([draws.model.generator.style(batch.to(draws.model.gaussians.mean)) for batch in batches])
+        styles = torch.cat(list(map(draws.model.styles_of, batches)))
 
         def noting_colours() -> Iterator[Tensor]:
             for pixels in draws.translations(sources, styles[references], "Scoring references"):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from hitfast.errors import InputError
 from hitfast.hit import interpolation
 from hitfast.hit.config import HITConfig
 from hitfast.hit.generators import Generator
+from hitfast.hit.likeness import closest_style
+from hitfast.hit.recogniser import Recogniser
 from hitfast.hit.styles import is_style_file, load_styles, save_styles
 from hitfast.nn import NestedGaussians
 from hitfast.training import storage
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from hitfast.metrics.report import Report
 
 MAX_NATIVE_PIXELS = 4096 * 4096
+_RECOGNISER = "recogniser"
 _MAX_ASPECT = 32  # a longer strip is squeezed to this for the network, which bounds its memory
 _PIXELS_A_PASS = 2**20
 _MOST_REPLAYED_VALUES = 3 * 2**20  # bounds the memory that a graph keeps
@@ -42,6 +46,7 @@ class HIT(nn.Module):
         self.config, self.tree = config, tree
         self.generator = Generator(config)
         self.gaussians = NestedGaussians(len(tree), config.style_dim)
+        self.recogniser: Recogniser | None = None  # not a module: it has no part in training
         self._replays = Replays()
 
     def forward(self, images: Tensor, styles: Tensor) -> Tensor:
@@ -67,10 +72,21 @@ class HIT(nn.Module):
         with torch.no_grad():
             return self.gaussians.styles(nodes.to(self.device), noise.to(self.gaussians.mean))
 
-    @torch.no_grad()
     def style_of(self, image: ImageLike, value_range: ValueRange | None = None) -> Tensor:
         """The [1, D] style of a reference image, seen as training would see it."""
-        return self.generator.style(self._for_network(from_pixels(square(image, self.config.size, value_range)[None])))
+        return self.styles_of(from_pixels(square(image, self.config.size, value_range)[None]))
+
+    @torch.no_grad()
+    def styles_of(self, images: Tensor) -> Tensor:
+        """[N, D] for references [N, 3, H, W] in [-1, 1]: in each one's leaf, the style nearest to its colours."""
+        self._check_batch(images)
+        if self.recogniser is None:
+            return self.generator.style(self._for_network(images))
+        images, (means, logvars), styles = images.to(self.device), self.gaussians.moments(), []
+        for image, leaf in zip(images.split(1), self.recogniser(images).tolist(), strict=True):
+            render = partial(self._restyle, self._content(image), originals=image)
+            styles.append(closest_style(render, image, means[leaf], (logvars[leaf] / 2).exp()))
+        return torch.stack(styles)
 
     def translate(
         self,
@@ -108,7 +124,7 @@ class HIT(nn.Module):
         if like is None or to is not None:
             raise InputError("give either a target (to) or a reference image (like)")
         if n > 1:
-            raise InputError("a reference image gives one result; for several, give a target (to)")
+            raise InputError("a reference image gives one result, and saved styles one each; for n, give a target (to)")
         return load_styles(self, like) if is_style_file(like) else self.style_of(like, value_range)
 
     @torch.no_grad()
@@ -164,7 +180,11 @@ class HIT(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the one file that `hitfast.load` needs."""
         header = {"model": "hit", "settings": dataclasses.asdict(self.config), "leaves": self.tree.leaf_paths}
-        storage.write_tensors(Path(path).expanduser(), "model", header, self.state_dict())
+        tensors = self.state_dict()
+        if self.recogniser:
+            header[_RECOGNISER] = self.recogniser.facts
+            tensors |= {f"{_RECOGNISER}.{name}": tensor for name, tensor in self.recogniser.tensors.items()}
+        storage.write_tensors(Path(path).expanduser(), "model", header, tensors)
 
     @property
     def device(self) -> torch.device:
@@ -219,5 +239,10 @@ def load(path: str | os.PathLike[str], device: str | torch.device | None = None)
     header, tensors = storage.read_tensors(file, "model")
     with torch.random.fork_rng(devices=[]):
         model = HIT(HITConfig().updated(header["settings"]), CategoryTree(header["leaves"]))
+    if _RECOGNISER in header:
+        names = [name for name in tensors if name.startswith(_RECOGNISER)]
+        model.recogniser = Recogniser(
+            header[_RECOGNISER], {name.partition(".")[2]: tensors.pop(name) for name in names}
+        )
     storage.restore(model, tensors, file)
     return placed(model, choose_device(device)).eval()

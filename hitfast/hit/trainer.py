@@ -17,11 +17,12 @@ from hitfast.data.decoder import read_squares
 from hitfast.data.files import Findings
 from hitfast.data.images import from_pixels, to_images
 from hitfast.errors import InputError
-from hitfast.hit.backbone import Backbone, load_backbone
+from hitfast.hit.backbone import Backbone, load_backbone, load_resnet
 from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics
+from hitfast.hit.recogniser import Recogniser
 from hitfast.hit.step import Step
 from hitfast.training import resuming
 from hitfast.training.config import read_settings
@@ -152,6 +153,12 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         self._step = Step(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler, self.dtype)
         self.state.update(self._step.state)
         self._result = self._step.result
+        if backbone:
+            with self._seeded():
+                resnet = load_resnet(self._moved_backbone or config.backbone)
+            self._result.recogniser = Recogniser.fit(
+                resnet, self.catalog.train, config.size, config.backbone_size, device
+            )
 
     def _kind_of_step(self, step: int) -> bool:
         """Whether the step has the R1 penalty."""

@@ -11,10 +11,6 @@ import torch
 class Compiler:
     enabled: bool = False
 
-    @classmethod
-    def choose(cls, compile: bool | None, _device: torch.device) -> "Compiler":
-        return cls(bool(compile))
-
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self.enabled:
             return function

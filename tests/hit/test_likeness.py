@@ -1,0 +1,52 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import hitfast
+from hitfast.data.images import from_pixels, square
+from hitfast.hit.likeness import closest_style
+from hitfast.hit.styles import likeliest_leaves
+from tests import tiny
+from tests.conftest import ON_GPU
+
+COLOURS = {"cat/red": (220, 40, 40), "cat/white": (230, 230, 230), "dog/blue": (40, 40, 220)}
+
+
+def photograph(leaf, seed):
+    return Image.blend(Image.new("RGB", (40, 40), COLOURS[leaf]), tiny.picture(seed), 0.2)
+
+
+def paint(styles):
+    """The first three numbers are the colour, and the fourth changes nothing."""
+    return styles[:, :3, None, None].expand(-1, -1, 8, 8)
+
+
+def test_the_style_takes_the_references_colour_and_stays_at_the_mean_otherwise():
+    mean, deviation, wanted = torch.tensor([0.1, 0, 0, 5]), torch.full((4,), 0.5), torch.tensor([0.4, -0.3, 0.2, 5])
+    torch.testing.assert_close(closest_style(paint, paint(wanted[None]), mean, deviation), wanted, atol=0.03, rtol=0)
+
+
+def test_a_colour_that_the_leaf_lacks_is_approached_only_as_far_as_its_samples_go():
+    style = closest_style(paint, torch.ones(1, 3, 8, 8), torch.zeros(4), torch.full((4,), 0.1))
+    assert (style[:3] > 0.05).all()
+    assert (style / 0.1).norm() <= 2 + 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", ON_GPU])
+def test_a_reference_gets_a_style_of_its_leaf_from_the_model_file_alone(tmp_path, device):
+    tiny.write_backbone(tmp_path / "backbone")
+    data = [(photograph(leaf, seed), leaf) for leaf in COLOURS for seed in range(6)]
+    options = {"backbone": tmp_path / "backbone", "gaussian_fit_steps": 200, "device": device}
+    trained = tiny.trainer(tmp_path / "run", data=data, **options).fit(steps=1, progress=False)
+    (tmp_path / "backbone/model.safetensors").unlink()
+    model = hitfast.load(tmp_path / "run", device)
+    references = from_pixels(torch.stack([square(photograph(leaf, 99), 32) for leaf in COLOURS]))
+    styles = model.styles_of(references)
+    assert likeliest_leaves(model, styles) == list(COLOURS)
+    for same in (trained, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        torch.testing.assert_close(same.styles_of(references), styles)
+    torch.testing.assert_close(model.style_of(np.asarray(photograph("dog/blue", 99))), styles[2:])
