@@ -1,15 +1,12 @@
 """The discriminators. Each scores how real an image is, given `paths`: its node and ancestors, [N, K]."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import spectral_norm
 
-from hitfast.hit.layers import LEAK, Conv, activated_chain, halving_convs, leaky
+from hitfast.gan.layers import LEAK, Conv, activated_chain, halved, halving_convs, leaky
 
 
 class Verdict(NamedTuple):
@@ -34,9 +31,7 @@ class MultiScaleDiscriminator(nn.Module):
         verdicts = []
         for scale, (trunk, head) in enumerate(zip(self.trunks, self.heads, strict=True)):
             if scale:
-                # A padded pool's channels-last gradient is wrong on CUDA in torch 2.11 (pytorch/pytorch#188344).
-                x = F.avg_pool2d(x.contiguous(), 3, 2, 1, count_include_pad=False)
-                x = x.contiguous(memory_format=torch.channels_last)
+                x = halved(x)
             features = activated_chain(trunk.children(), x)
             scores = head(features.permute(0, 2, 3, 1).to(paths.dtype))
             verdicts.append(Verdict(scores[..., 0], scores[..., 1:].mean((1, 2))))
@@ -65,24 +60,3 @@ class ProjectionDiscriminator(nn.Module):
             x = skip(x) + down(mix(leaky(x), slope=LEAK))
         features = leaky(self.summary(leaky(x).permute(0, 2, 3, 1).flatten(1).to(paths.dtype)))
         return [Verdict((features * (paths @ self.embedding)).sum(1), self.classifier(features))]
-
-
-class FeatureDiscriminator(nn.Module):
-    """Two spectral-norm convolutions and a path projection on each of a frozen backbone's four stages."""
-
-    def __init__(self, width: int, stage_channels: Sequence[int], nodes: int) -> None:
-        super().__init__()
-        self.heads = nn.ModuleList()
-        for stage, channels in enumerate(stage_channels):
-            layers = [(channels, stage < 2), (width, stage < 1)]  # the early stages' large maps are halved
-            convs = (Conv(inputs, width, *((4, 2) if halve else (3, 1))) for inputs, halve in layers)
-            self.heads.append(nn.ModuleList(map(spectral_norm, convs)))
-        self.embeddings = nn.Parameter(torch.randn(len(stage_channels), nodes, width) * 0.05)
-
-    def forward(self, stages: Sequence[Tensor], paths: Tensor) -> list[Tensor]:
-        """A map of realness scores for each stage."""
-        scores = []
-        for x, head, embedding in zip(stages, self.heads, paths @ self.embeddings, strict=True):
-            x = activated_chain(head.children(), x)
-            scores.append((x.to(paths.dtype) * embedding[..., None, None]).sum(1))
-        return scores

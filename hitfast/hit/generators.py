@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hitfast import ops
+from hitfast.gan.layers import LEAK, Conv, ResidualBlocks, UpsampleConv, activated_chain, halving_convs
 from hitfast.hit.config import HITConfig
-from hitfast.hit.layers import LEAK, Conv, ResidualBlocks, UpsampleConv, activated_chain, halving_convs
 from hitfast.ops.blocks import depth_to_space
 
 _MAPPING_WIDTH = 256

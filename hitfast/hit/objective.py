@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from hitfast import ops
-from hitfast.hit import losses
-from hitfast.hit.backbone import Backbone
+from hitfast.gan import losses
+from hitfast.gan.backbone import Backbone
+from hitfast.gan.feature_discriminator import FeatureDiscriminator
 from hitfast.hit.config import HITConfig
-from hitfast.hit.discriminators import FeatureDiscriminator, MultiScaleDiscriminator, ProjectionDiscriminator
+from hitfast.hit.discriminators import MultiScaleDiscriminator, ProjectionDiscriminator
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.ops.augment import DRAWS, augment

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from hitfast.hit.backbone import Backbone
+from hitfast.gan.backbone import Backbone
 from hitfast.hit.fidelity import StructureGain
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT

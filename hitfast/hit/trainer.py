@@ -17,7 +17,7 @@ from hitfast.data.decoder import read_squares
 from hitfast.data.files import Findings
 from hitfast.data.images import from_pixels, to_images
 from hitfast.errors import InputError
-from hitfast.hit.backbone import Backbone, load_backbone, load_resnet
+from hitfast.gan.backbone import Backbone, load_backbone, load_resnet
 from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT

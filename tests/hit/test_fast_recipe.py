@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 from hitfast import InputError, ops
 from hitfast.data.images import from_pixels, to_pixels
 from hitfast.data.tree import CategoryTree
-from hitfast.hit import losses
-from hitfast.hit.backbone import load_backbone
+from hitfast.gan import losses
+from hitfast.gan.backbone import load_backbone
 from hitfast.hit.config import configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT

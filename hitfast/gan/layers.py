@@ -1,4 +1,4 @@
-"""The layers of HIT's networks.
+"""The layers of the models' networks.
 
 Weights stay in float32 and are cast to the dtype of the activations, so precision follows the input, with no autocast.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -116,6 +117,13 @@ def activated_chain(convs: Iterable[nn.Module], x: Tensor, slope: float = LEAK) 
     for i, (conv, halo) in enumerate(zip(layers, halos, strict=True)):
         x = conv(x, padded=i > 0, slope=slope, pad=halo)
     return x
+
+
+def halved(x: Tensor) -> Tensor:
+    """The 3x3 average that leads from one scale of a discriminator to the next."""
+    # A padded pool's channels-last gradient is wrong on CUDA in torch 2.11 (pytorch/pytorch#188344).
+    x = F.avg_pool2d(x.contiguous(), 3, 2, 1, count_include_pad=False)
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 def leaky(x: Tensor) -> Tensor:

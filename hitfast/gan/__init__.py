@@ -1,0 +1,1 @@
+"""What the models share: layers, the frozen backbone and its critic, and losses."""
