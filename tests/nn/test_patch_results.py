@@ -35,7 +35,7 @@ BOTH_FORMS = pytest.mark.usefixtures("_either_form")
 def test_each_kind_of_generator_runs_every_norm_on_a_kernel(kernel_device, host, norms):
     model, patched = twins(host, kernel_device)
     ran = assert_same(model, patched, inputs_for(model))
-    assert sum(op != "bias_act" for op in ran) == norms
+    assert sum(op in ("adain", "instance_norm", "sample_norm") for op in ran) == norms
 
 
 @BOTH_FORMS
