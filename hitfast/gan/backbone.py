@@ -14,6 +14,9 @@ from hitfast.ops.convolution import conv2d
 from hitfast.ops.frozen import conv_relu, relu_pool
 from hitfast.pretrained import loading, locate
 
+BACKBONE = "timm/resnet18.a1_in1k"
+NO_BACKBONE = "none"
+
 
 class Backbone(nn.Module):
     gain: Tensor

@@ -1,5 +1,8 @@
 """Losses that are plain functions of tensors. Each is computed in at least float32."""
 
+from collections.abc import Iterable
+from functools import reduce
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,6 +25,17 @@ def adversarial(kind: str, realness: Tensor, *, real: bool) -> Tensor:
         return (realness - float(real)).square().mean()
     signed = -realness if real else realness
     return (F.softplus(signed) if kind == "logistic" else F.relu(1 + signed)).mean()
+
+
+def r1(realness: Tensor, images: Tensor) -> Tensor:
+    """Mescheder et al., ICML 2018: the mean squared gradient of `realness`, summed over real `images`, at each."""
+    (gradient,) = torch.autograd.grad(realness, images, create_graph=True)
+    return gradient.to(realness.dtype).square().sum() / len(images)
+
+
+def total(values: Iterable[Tensor]) -> Tensor:
+    """`sum`, without a kernel that adds 0."""
+    return reduce(torch.add, values)
 
 
 def total_variation(images: Tensor) -> Tensor:

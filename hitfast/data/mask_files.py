@@ -1,0 +1,61 @@
+"""Finding the masks of an image."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from hitfast.data.files import image_files
+
+_ENDING = re.compile(r"(.*?)(?:[_-](?:mask|seg))?(?:[_-]\d+)?(?:[_-](?:mask|seg))?", re.I | re.S)
+
+
+def mask_folder_of(images: Path) -> Path | None:
+    """`masks` beside `images`, or InstaGAN's `trainA_seg` beside `trainA`."""
+    images = Path(os.path.abspath(images))  # noqa: PTH100 (a link keeps its own name)
+    wanted = {f"{images.name.lower()}_seg", *(["masks"] if images.name.lower() == "images" else [])}
+    beside = sorted(path for path in images.parent.iterdir() if path.name.lower() in wanted)
+    return next((path for path in beside if path.is_dir()), None)
+
+
+def pair(images: Iterable[Path], masks: Path) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """Each image's files in the folder `masks`, and the files that are no image's.
+
+    `name.jpg` owns `name.png`, `name.jpg.png`, `name_0.png`, `name_mask.png` and the files in `name/`. Among images of
+    one name, a mask goes to the one whose folders end most like its own.
+    """
+    owned: dict[Path, list[Path]] = {image: [] for image in images}
+    by_name = defaultdict(list)
+    for image in owned:
+        for name in (image.stem, image.name):
+            by_name[_key(name)].append(image)
+    strays = []
+    for mask in image_files(masks):
+        names = _owner_names(mask, numbered_first=masks.name.lower().endswith("_seg"))
+        if mask.parent != masks:  # where `name/0.png` must not go to the image `0.jpg`
+            names.insert(0, mask.parent.name)
+        if owners := next(filter(None, (by_name.get(_key(name)) for name in names)), None):
+            likeness = [_shared_ending(owner.parent.parts, mask.parent.parts) for owner in owners]
+            for owner, alike in zip(owners, likeness, strict=True):
+                owned[owner] += [mask] * (alike == max(likeness))
+        else:
+            strays.append(mask)
+    return owned, strays
+
+
+def _owner_names(mask: Path, numbered_first: bool) -> list[str]:
+    """The stems that its image may have, the likeliest first."""
+    unnumbered, unmarked = re.sub(r"[_-]\d+$", "", mask.stem), re.sub(r"[_-](mask|seg)$", "", mask.stem, flags=re.I)
+    bare = match[1] if (match := _ENDING.fullmatch(mask.stem)) else mask.stem
+    return [unnumbered, mask.stem, unmarked, bare] if numbered_first else [mask.stem, unmarked, unnumbered, bare]
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _shared_ending(a: Sequence[str], b: Sequence[str]) -> int:
+    return len(list(takewhile(bool, map(str.__eq__, a[::-1], b[::-1]))))

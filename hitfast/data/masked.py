@@ -1,0 +1,163 @@
+"""From a DATA argument to photographs with masks, by class, for training and held out."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from hitfast.console import tracked
+from hitfast.data.catalog import HELD_OUT_SHARE, Location
+from hitfast.data.coco import Annotation, annotation_files, read_coco
+from hitfast.data.files import Findings, image_files, image_folders
+from hitfast.data.groups import hold_out
+from hitfast.data.layouts import HELD_OUT_BY_SPLIT
+from hitfast.data.mask_files import mask_folder_of, pair
+from hitfast.data.scenes import Scene, read_scene
+from hitfast.data.tree import as_category, loosely
+from hitfast.data.workers import in_threads
+from hitfast.errors import InputError, listed
+
+T = TypeVar("T")
+
+_DOMAIN_FOLDER = re.compile(f"({'|'.join(HELD_OUT_BY_SPLIT)}|sample)[ _-]?([a-z])", re.I)
+_HELD_OUT_WORD = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])", re.I)
+_LAYOUTS = "CLASS/images beside CLASS/masks, trainA beside trainA_seg, or COCO annotations"
+
+
+class Photo(NamedTuple):
+    """An image, and the masks of one class in it."""
+
+    path: Path
+    category: str
+    masks: tuple[Path | Annotation, ...]
+    held_out: bool
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class MaskedSet:
+    classes: list[str]
+    photos: list[Photo]
+    """Class by class."""
+    split_is_given: bool
+
+    def side(self, held_out: bool) -> list[Photo]:
+        return [photo for photo in self.photos if photo.held_out == held_out]
+
+
+def has_masks(data: Path) -> bool:
+    """Whether `read_masked` would find a layout here."""
+    if not data.is_dir():
+        return data.suffix.lower() == ".json" and data.is_file() and b'"annotations"' in data.read_bytes()
+    return any(annotation_files(data)) or any(_folder_pairs(data))
+
+
+def read_masked(
+    data: Location, classes: Sequence[str], findings: Findings, held_out_share: float = HELD_OUT_SHARE
+) -> MaskedSet:
+    """List the photographs of `classes`, or with none given, of all. No image is opened."""
+    origin = Path(data).expanduser()
+    if not origin.exists():
+        raise InputError(f"{origin} does not exist; give a folder with {_LAYOUTS}")
+    problems: dict[str, list[str]] = {}
+    photos = list(_list_folders(origin, problems)) if origin.is_dir() else []
+    if not problems:
+        photos = list(_list_coco(list(annotation_files(origin)) if origin.is_dir() else [origin]))
+    if not photos:
+        findings.problems += [problem for own in problems.values() for problem in own]
+        raise InputError(f"{origin} holds no images with masks; expected {_LAYOUTS}")
+    names = _names(sorted({photo.category for photo in photos}), classes, origin)
+    findings.problems += [problem for category in names for problem in problems.get(category, ())]
+    chosen = [photo._replace(category=name) for old, name in names.items() for photo in photos if photo.category == old]
+    split_is_given = any(photo.held_out for photo in chosen)
+    if not split_is_given:
+        groups: Any = {(name,): [photo.path for photo in chosen if photo.category == name] for name in names.values()}
+        unseen = set().union(*hold_out(groups, set().union(*groups.values()), held_out_share)[1].values())
+        chosen = [photo._replace(held_out=photo.path in unseen) for photo in chosen]
+    return MaskedSet(list(names.values()), chosen, split_is_given)
+
+
+def map_scenes(
+    function: Callable[[Photo, Scene], T], photos: Sequence[Photo], values: Sequence[int], findings: Findings
+) -> Iterator[T]:
+    """Of each photograph that can be read and has an object. The others are noted, unless they are all alike."""
+
+    def attempt(photo: Photo) -> T | InputError:
+        try:
+            scene = read_scene(photo.path, photo.masks, values)
+        except InputError as error:
+            return error if str(photo) in str(error) else InputError(f"{photo}: {error}")
+        return function(photo, scene) if scene.instances else InputError(f"{photo}: its masks show no object")
+
+    failures = []
+    for outcome in tracked(in_threads(attempt, list(photos)), len(photos), "Reading masks"):
+        if isinstance(outcome, InputError):
+            failures.append(outcome)
+        else:
+            yield outcome
+    if failures and len(failures) == len(photos):
+        raise InputError(f"none of the {len(photos):,} images can be used; the first: {failures[0]}")
+    findings.problems += [f"Skipped: {error}" for error in failures]
+
+
+def find_class(name: str, known: Sequence[str]) -> str | None:
+    """Spelled exactly, or else alike but for case, accents' encoding and separators."""
+    alike = [one for one in known if loosely(as_category(one)) == loosely(as_category(name))]
+    return name if name in known else alike[0] if len(alike) == 1 else None
+
+
+def _names(found: list[str], wanted: Sequence[str], origin: Path) -> dict[str, str]:
+    """From the data's name of each class to use, to the model's."""
+    matches = [find_class(name, found) for name in wanted or found]
+    if not any(matches) and len(wanted) == len(found) and all(re.fullmatch("[A-Z]", name) for name in found):
+        names = dict(zip(found, wanted, strict=True))
+    elif None in matches:
+        raise InputError(f"{origin} has no masks of {wanted[matches.index(None)]!r}; choose from {listed(found)}")
+    else:
+        names = {name: name for name in matches if name}
+    if len(set(names.values())) < len(matches):
+        raise InputError(f"the classes must differ, and are {listed(wanted)}")
+    return names
+
+
+def _folder_pairs(root: Path) -> Iterator[tuple[tuple[str, ...], Path]]:
+    """The names, below `root`, of each folder of images that has a folder of masks beside it, and that folder."""
+    folders = {names[:depth] for names, _ in image_folders(root, Findings()) for depth in range(1, len(names) + 1)}
+    parents = {names[:-1] for names in folders if names[-1].lower().endswith(("masks", "_seg"))}
+    for names in sorted(folders):
+        if names[:-1] in parents and (masks := mask_folder_of(root.joinpath(*names))):
+            yield names, masks
+
+
+def _list_folders(root: Path, problems: dict[str, list[str]]) -> Iterator[Photo]:
+    pairs = list(_folder_pairs(root))
+    for names, masks in pairs:
+        if domain := _DOMAIN_FOLDER.fullmatch(names[-1]):
+            category, splits = domain[2].upper(), [domain[1].lower()]
+        else:
+            parts = names[:-1] if names[-1].lower() == "images" else names
+            # The first of `train/train/images` is a split, and the second a vehicle.
+            splits = [part for part in parts if part.lower() in HELD_OUT_BY_SPLIT][: len(parts) > 1]
+            rest = [part for i, part in enumerate(parts) if not splits or i != parts.index(splits[0])]
+            category = "/".join(as_category(rest[-1:] or [root.resolve().name]))
+        held_out = any(HELD_OUT_BY_SPLIT.get(split.lower()) for split in splits)
+        owned, strays = pair(image_files(root.joinpath(*names)), masks)
+        own = problems.setdefault(category, [])
+        own += [f"No mask: {image} has none in {masks}" for image, files in owned.items() if not files]
+        own += [f"No image: the mask {mask} belongs to none" for mask in strays]
+        yield from (Photo(image, category, tuple(files), held_out) for image, files in owned.items() if files)
+
+
+def _list_coco(files: list[Path]) -> Iterator[Photo]:
+    for file in files:
+        coco = read_coco(file)
+        folder = coco.folder()
+        held_out = len(files) > 1 and bool(_HELD_OUT_WORD.search(os.path.relpath(file, os.path.commonpath(files))))
+        for name, annotations in coco.images.items():
+            for category in sorted({one.category for one in annotations if not one.is_crowd}):
+                own = tuple(one for one in annotations if one.category == category)
+                yield Photo(folder / name, category, own, held_out)

@@ -1,0 +1,1 @@
+"""Translating objects, given their masks, and leaving the background alone."""
