@@ -9,10 +9,13 @@ if TYPE_CHECKING:
     from hitfast import nn, ops
     from hitfast.hit.evaluation import Evaluator
     from hitfast.hit.extension import HITExtender
-    from hitfast.hit.model import HIT, load
+    from hitfast.hit.model import HIT
     from hitfast.hit.scoring import Scoring
     from hitfast.hit.trainer import HITTrainer
+    from hitfast.loading import load
     from hitfast.nn.patching import patch, unpatch
+    from hitfast.objects.model import ObjectModel
+    from hitfast.objects.trainer import ObjectTrainer
 
 __all__ = [
     "HIT",
@@ -20,6 +23,8 @@ __all__ = [
     "HITExtender",
     "HITTrainer",
     "InputError",
+    "ObjectModel",
+    "ObjectTrainer",
     "Scoring",
     "load",
     "nn",
@@ -31,11 +36,13 @@ __all__ = [
 # Imported on first use, so that `hitfast --help` does not wait for torch.
 _HOMES = {
     "HIT": "hitfast.hit.model",
-    "load": "hitfast.hit.model",
+    "load": "hitfast.loading",
     "HITTrainer": "hitfast.hit.trainer",
     "HITExtender": "hitfast.hit.extension",
     "Evaluator": "hitfast.hit.evaluation",
     "Scoring": "hitfast.hit.scoring",
+    "ObjectModel": "hitfast.objects.model",
+    "ObjectTrainer": "hitfast.objects.trainer",
     "patch": "hitfast.nn.patching",
     "unpatch": "hitfast.nn.patching",
 }
