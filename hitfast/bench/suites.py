@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,7 @@ def step_suite(device: torch.device, backbone: str | None = None, **settings: An
 
             timing = measure(steps, device, repeats=cycle, graph=False, warm_up=3 * on_gpu)
         # The trainer replays its own graph, so a call is a replay.
-        return Timing(timing.first_call_s, timing.called_ms, timing.called_ms if on_gpu else None, timing.peak_gib)
+        return replace(timing, graph_ms=timing.called_ms if on_gpu else None)
 
     def plain(bf16: bool, compiled: bool, padding: str = "reflect") -> Timing:
         networks = _paper_networks(device, {**settings, "padding": padding})

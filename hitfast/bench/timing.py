@@ -24,6 +24,8 @@ class Timing:
     graph_ms: float | None = None
     """Replayed as a CUDA graph, so only device time counts."""
     peak_gib: float | None = None
+    reserved_gib: float | None = None
+    """The peak with the allocator's free lists, which is what the device must have."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,15 @@ def measure(work: Work, device: torch.device, *, repeats: int = 1, graph: bool =
     on_gpu = device.type == "cuda"
     first = _seconds(work, 1, device)
     if on_gpu:
+        torch.cuda.empty_cache()  # of what cuDNN's search left
         torch.cuda.reset_peak_memory_stats(device)
     for _ in range(warm_up):
         work()
     called = _median_ms(work, device) / repeats
     if not on_gpu:
         return Timing(first, called)
-    peak = torch.cuda.max_memory_allocated(device) / 2**30
-    return Timing(first, called, _median_ms(capture(work)[0].replay, device) / repeats if graph else None, peak)
+    peaks = torch.cuda.max_memory_allocated(device) / 2**30, torch.cuda.max_memory_reserved(device) / 2**30
+    return Timing(first, called, _median_ms(capture(work)[0].replay, device) / repeats if graph else None, *peaks)
 
 
 def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 _RATE = 0.02
 _MOST_GAIN = 8.0
+_FREE_STEPS = 2000  # a young generator correlates badly for want of skill, which no weight mends
 
 
 class StructureGain(nn.Module):
@@ -16,15 +17,17 @@ class StructureGain(nn.Module):
     """
 
     log_gain: Tensor
+    steps: Tensor
     fidelity: Tensor
 
     def __init__(self, fidelity: float, device: torch.device) -> None:
         super().__init__()
         self.register_buffer("log_gain", torch.zeros((), device=device))
+        self.register_buffer("steps", torch.zeros((), device=device))
         self.register_buffer("fidelity", torch.tensor(float(fidelity), device=device), persistent=False)
 
     @torch.no_grad()
     def forward(self, correlation: Tensor) -> Tensor:
         """Take note of this batch's correlation, and return the factor."""
-        shortfall = (self.fidelity - correlation).nan_to_num(0)
+        shortfall = (self.fidelity - correlation).nan_to_num(0) * (self.steps.add_(1) > _FREE_STEPS)
         return self.log_gain.add_(shortfall, alpha=_RATE).clamp_(0, math.log(_MOST_GAIN)).exp()
