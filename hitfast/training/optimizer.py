@@ -74,7 +74,7 @@ class Average(nn.Module):
 
     @torch.no_grad()
     def follow(self, trained: Iterable[Tensor]) -> None:
-        averaged: list[Tensor] = list(self.model.parameters())
-        gaps = torch._foreach_sub(list(trained), averaged)
-        torch._foreach_mul_(gaps, (1 / (1 + self._RAMP * self.updates.add_(1))).clamp_min(self.rate))
-        torch._foreach_add_(averaged, gaps)
+        rate = (1 / (1 + self._RAMP * self.updates.add_(1))).clamp_min(self.rate)
+        # The foreach ops would take three passes for a rate that is a tensor.
+        for averaged, weight in zip(self.model.parameters(), trained, strict=True):
+            averaged.lerp_(weight, rate)
