@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hitfast.hit.trainer import HITTrainer
     from hitfast.loading import load
     from hitfast.nn.patching import patch, unpatch
+    from hitfast.objects.evaluation import ObjectEvaluator
     from hitfast.objects.model import ObjectModel
     from hitfast.objects.trainer import ObjectTrainer
 
@@ -23,6 +24,7 @@ __all__ = [
     "HITExtender",
     "HITTrainer",
     "InputError",
+    "ObjectEvaluator",
     "ObjectModel",
     "ObjectTrainer",
     "Scoring",
@@ -41,6 +43,7 @@ _HOMES = {
     "HITExtender": "hitfast.hit.extension",
     "Evaluator": "hitfast.hit.evaluation",
     "Scoring": "hitfast.hit.scoring",
+    "ObjectEvaluator": "hitfast.objects.evaluation",
     "ObjectModel": "hitfast.objects.model",
     "ObjectTrainer": "hitfast.objects.trainer",
     "patch": "hitfast.nn.patching",

@@ -1,4 +1,4 @@
-"""The four things to measure. Each suite yields comparisons that are run only when asked."""
+"""The things to measure. Each suite yields comparisons that are run only when asked."""
 
 import gc
 import tempfile
@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageOps
 
 from hitfast.bench import plain_ops
+from hitfast.bench.object_steps import object_steps
 from hitfast.bench.op_cases import OpCase, headline_cases, two_level_tree
 from hitfast.bench.plain_hit import PlainNetworks, plain_step
 from hitfast.bench.timing import Timing, measure
@@ -112,6 +113,11 @@ def step_suite(device: torch.device, backbone: str | None = None, **settings: An
     yield Comparison(f"fast step {fast.batch_size}x{fast.size}", variants, images=fast.batch_size)
 
 
+def object_suite(device: torch.device, backbone: str | None = None, **settings: Any) -> Iterator[Comparison]:
+    for case in object_steps(device, backbone, **settings):
+        yield Comparison(case.name, {OURS: case.ours, **case.baselines}, images=case.images)
+
+
 def translate_suite(device: torch.device, shapes: Sequence[tuple[int, int]] = ()) -> Iterator[Comparison]:
     """The paper's generator, tensor in and out, for each (batch, side)."""
     bf16 = choose_dtype("auto", device) == torch.bfloat16
@@ -166,6 +172,7 @@ def data_suite(device: torch.device, count: int = _LOADED_IMAGES) -> Iterator[Co
 SUITES: dict[str, Callable[[torch.device], Iterator[Comparison]]] = {
     "ops": ops_suite,
     "step": step_suite,
+    "objects": object_suite,
     "translate": translate_suite,
     "data": data_suite,
 }

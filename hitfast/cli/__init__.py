@@ -14,20 +14,24 @@ from hitfast.cli.export import export
 from hitfast.cli.extend import extend
 from hitfast.cli.inspect import inspect
 from hitfast.cli.interpolate import interpolate, style
+from hitfast.cli.mask_options import spread_classes
 from hitfast.cli.plot import plot
+from hitfast.cli.toy_data import toy_data
 from hitfast.cli.train import train
+from hitfast.cli.train_objects import train_objects
 from hitfast.cli.translate import translate
 from hitfast.console import ConsoleHandler, report_error
 from hitfast.errors import InputError, TrainingDiverged
 
 app = typer.Typer(
-    help="Train and run unpaired image-to-image translation over a tree of categories.",
+    help="Train and run unpaired image-to-image translation, over a tree of categories or of masked objects.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, inspect, train, translate, style, interpolate, evaluate, plot, extend, export, bench, doctor):
+_FIRST_STEPS = demo, toy_data, inspect, train, train_objects, translate
+for command in (*_FIRST_STEPS, style, interpolate, evaluate, plot, extend, export, bench, doctor):
     app.command()(command)
 
 
@@ -36,7 +40,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("hitfast").handlers = [ConsoleHandler()]
     try:
-        app(prog_name="hitfast")
+        app(spread_classes(sys.argv[1:]), prog_name="hitfast")
     except (InputError, TrainingDiverged) as error:
         report_error(error)
         sys.exit(1)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from rich.cells import cell_len
 from typer import Argument, Option
 
+from hitfast.cli.mask_options import Classes, MaskValues
 from hitfast.cli.options import HeldOut
 from hitfast.errors import InputError, listed, printable
 
@@ -15,52 +16,64 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    data: Annotated[Path, Argument(help="A folder of categories, or a manifest.")],
+    data: Annotated[Path, Argument(help="A folder of categories, a manifest, or images with masks.")],
     held_out: HeldOut = None,
+    classes: Classes = None,
+    mask_values: MaskValues = None,
+    overlays: Annotated[Path | None, Option(help="A new PNG file, to draw some masks over their images.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Check every image, and print the tree that training would see, with its counts and every problem."""
-    from hitfast.data.catalog import HELD_OUT_SHARE, read_catalog
+    """Check every image and mask, and print what training would see, with its counts and every problem."""
+    from hitfast.cli.inspect_masks import inspect_masks
+    from hitfast.data.catalog import HELD_OUT_SHARE
     from hitfast.data.files import Findings
-    from hitfast.data.groups import FEW_IMAGES
+    from hitfast.data.masked import has_masks
     from hitfast.training.config import Config
 
     share, findings = Config(held_out=HELD_OUT_SHARE if held_out is None else held_out).held_out, Findings()
     try:
-        catalog = read_catalog(data, share, findings=findings)
+        if classes or mask_values or overlays or has_masks(data.expanduser()):
+            report, lines = inspect_masks(data, classes or [], share, mask_values, overlays, findings)
+        else:
+            report, lines = _inspect_tree(data, share, findings)
     except InputError as error:
         if as_json:
             _print_json({"error": str(error)}, findings)
         else:
             _print_findings(findings)
         raise
+    if as_json:
+        _print_json({"error": None, **report}, findings)
+        return
+    print(*lines, sep="\n")
+    _print_findings(findings)
+    if not findings.problems:
+        print("No problems.")
+
+
+def _inspect_tree(data: Path, share: float, findings: "Findings") -> tuple[dict[str, Any], list[str]]:
+    """The report's fields, and its lines."""
+    from hitfast.data.catalog import read_catalog
+    from hitfast.data.groups import FEW_IMAGES
+
+    catalog = read_catalog(data, share, findings=findings)
     tree, train, unseen = catalog.tree, _counts(catalog, catalog.train), _counts(catalog, catalog.held_out)
     findings.problems += [
         f"Few images: {tree.path(leaf)!r} has {train[leaf]}, which training will repeat and may learn by heart"
         for leaf in tree.leaves
         if train[leaf] < FEW_IMAGES
     ]
-    if as_json:
-        nodes = [
-            {
-                "path": tree.address(node),
-                "leaf": not tree.children[node],
-                "train": train[node],
-                "held_out": unseen[node],
-            }
-            for node, _ in tree.outline()
-        ]
-        _print_json({"error": None, "split": "given" if catalog.split_is_given else "made", "nodes": nodes}, findings)
-        return
+    nodes = [
+        {"path": tree.address(node), "leaf": not tree.children[node], "train": train[node], "held_out": unseen[node]}
+        for node, _ in tree.outline()
+    ]
     width = max(cell_len(line) for _, line in tree.outline())
-    print(f"{'':{width}}  {'train':>9}  {'held out':>9}")
+    lines = [f"{'':{width}}  {'train':>9}  {'held out':>9}"]
     for node, line in tree.outline():
-        print(f"{line}{' ' * (width - cell_len(line))}  {train[node]:>9,}  {unseen[node]:>9,}")
+        lines.append(f"{line}{' ' * (width - cell_len(line))}  {train[node]:>9,}  {unseen[node]:>9,}")
     split = "the data's own" if catalog.split_is_given else f"about {share:.0%}, chosen by file name"
-    print(f"\n{len(tree.leaves):,} categories. Held out: {split if catalog.held_out else 'none'}.")
-    _print_findings(findings)
-    if not findings.problems:
-        print("No problems.")
+    lines.append(f"\n{len(tree.leaves):,} categories. Held out: {split if catalog.held_out else 'none'}.")
+    return {"split": "given" if catalog.split_is_given else "made", "nodes": nodes}, lines
 
 
 def _counts(catalog: "Catalog", examples: list["Example"]) -> Counter[int]:

@@ -1,8 +1,9 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from hitfast.cli.mask_options import MaskValues, refuse
 from hitfast.cli.options import Device
 from hitfast.console import report_error, tracked
 from hitfast.errors import InputError, printable
@@ -17,16 +18,33 @@ def translate(
     n: Annotated[int, Option("-n", help="Results for each image.")] = 1,
     seed: Annotated[int | None, Option(help="Makes the results repeatable.")] = None,
     native: Annotated[bool, Option("--native", help="Run at each image's own resolution.")] = False,
+    mask: Annotated[
+        list[Path] | None,
+        Option(help="For an object model: a mask (may be repeated), a folder of masks, or COCO JSON."),
+    ] = None,
+    source: Annotated[str | None, Option("--from", help="The objects' class, if the model has over two.")] = None,
+    mask_values: MaskValues = None,
     device: Device = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results. Never an input.")] = False,
 ) -> None:
-    """Translate images into a category, or into the style of a reference image."""
+    """Translate images, or their masked objects, into a category, or into the style of a reference image."""
     if (to is None) == (like is None):
         raise InputError("give either --to CATEGORY or --like IMAGE")
     from hitfast.hit.folders import FileTranslation
-    from hitfast.hit.model import load
+    from hitfast.hit.model import HIT
+    from hitfast.loading import load
 
-    work = FileTranslation(load(run, device), inputs, out, to, like, n, seed, native=native, overwrite=overwrite)
+    work: Any
+    if isinstance(model := load(run, device), HIT):
+        refuse(f"{run} translates whole images", mask=mask, mask_values=mask_values, **{"from": source})
+        work = FileTranslation(model, inputs, out, to, like, n, seed, native=native, overwrite=overwrite)
+    else:
+        from hitfast.objects.folders import ObjectFileTranslation
+
+        refuse(f"{run} gives one result for masked objects", like=like, n=n != 1, native=native)
+        work = ObjectFileTranslation(
+            model, inputs, out, mask or [], to or "", source=source, mask_values=mask_values, overwrite=overwrite
+        )
     failed = False
     for outcome in tracked(work, len(work), "Translating"):
         if isinstance(outcome, InputError):

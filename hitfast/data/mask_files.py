@@ -3,8 +3,9 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -16,9 +17,19 @@ _ENDING = re.compile(r"(.*?)(?:[_-](?:mask|seg))?(?:[_-]\d+)?(?:[_-](?:mask|seg)
 def mask_folder_of(images: Path) -> Path | None:
     """`masks` beside `images`, or InstaGAN's `trainA_seg` beside `trainA`."""
     images = Path(os.path.abspath(images))  # noqa: PTH100 (a link keeps its own name)
-    wanted = {f"{images.name.lower()}_seg", *(["masks"] if images.name.lower() == "images" else [])}
-    beside = sorted(path for path in images.parent.iterdir() if path.name.lower() in wanted)
-    return next((path for path in beside if path.is_dir()), None)
+    names = [f"{images.name}_seg", *(("masks", "Masks", "MASKS") if images.name.lower() == "images" else ())]
+    return next((images.parent / name for name in names if (images.parent / name).is_dir()), None)
+
+
+def masks_beside(images: Iterable[Path]) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """`pair`, with the folder of masks that lies beside the nearest folder above each image."""
+    nearest, by_folder = cache(mask_folder_of), defaultdict(list)
+    for image in images:
+        named = (parent for parent in image.absolute().parents if parent.name)
+        if folder := next(filter(None, map(nearest, named)), None):
+            by_folder[folder].append(image)
+    paired = [pair(own, folder) for folder, own in by_folder.items()]
+    return dict(ChainMap(*(owned for owned, _ in paired))), [mask for _, strays in paired for mask in strays]
 
 
 def pair(images: Iterable[Path], masks: Path) -> tuple[dict[Path, list[Path]], list[Path]]:

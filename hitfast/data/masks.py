@@ -99,7 +99,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
         return levels > 0 if not values else np.isin(levels * 255, values) | np.isin(levels * 1, values)
     if values:
         return np.isin(levels, values)
-    least, most = levels.min(), levels.max()
+    least, most = float(levels.min()), float(levels.max())
     if not least >= 0:
         raise InputError(f"the mask's values run from {least:g} to {most:g}; expected 0 for the background, and more")
     if most <= 1:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -50,19 +50,27 @@ def class_fills(data: MaskedSet, config: ObjectConfig) -> list[float]:
     return [max(FILL * median / max(medians), _LEAST_FILL) for median in medians]
 
 
+class Example(NamedTuple):
+    crop: np.ndarray
+    extra: Any = None
+    """Whatever else a method keeps of an instance."""
+
+
 class Examples(NamedTuple):
     pixels: Tensor
     """[N, S, S, CHANNELS] uint8, class after class."""
     counts: list[int]
+    extras: list[list[Any]]
+    """By class."""
 
 
 def read_examples(
-    data: MaskedSet, config: ObjectConfig, crop: Callable[[Scene, Instance, int], np.ndarray], findings: Findings
+    data: MaskedSet, config: ObjectConfig, crop: Callable[[Scene, Instance, int], Example], findings: Findings
 ) -> Examples:
     """`crop` cuts an instance of a class."""
     _check_memory(len(data.side(held_out=False)), config.size)
 
-    def crops(photo: Photo, scene: Scene) -> list[np.ndarray]:
+    def crops(photo: Photo, scene: Scene) -> list[Example]:
         kept = [one for one in scene.instances if not config.clean or is_clean(one, scene)]
         unclean.append(len(scene.instances) - len(kept))
         return [crop(scene, one, data.classes.index(photo.category)) for one in kept]
@@ -74,7 +82,8 @@ def read_examples(
             f"Not trained on: {sum(unclean):,} instances that are in pieces, or under {_SMALLEST:.0%} or over "
             f"{_LARGEST:.0%} of their image's longer side; clean = false keeps them"
         )
-    return Examples(torch.from_numpy(np.stack([one for own in found for one in own])), list(map(len, found)))
+    pixels = torch.from_numpy(np.stack([one.crop for own in found for one in own]))
+    return Examples(pixels, list(map(len, found)), [[one.extra for one in own] for own in found])
 
 
 def _by_class(

@@ -40,10 +40,14 @@ class Critics(nn.Module):
         # In a tuple, so that the frozen backbone is not stored with the run.
         self._by_features = tuple(map(tools.compiler, (backbone, self.features))) if backbone and self.features else ()
 
-    def observe(self, cutouts: Tensor) -> Evidence:
+    def draws(self, cutouts: Tensor) -> Tensor:
+        return torch.rand(DRAWS, len(cutouts), generator=self._rng, device=cutouts.device)
+
+    def observe(self, cutouts: Tensor, draws: Tensor | None = None) -> Evidence:
+        """Batches that are given the same `draws` are augmented alike."""
         colours = cutouts[:, :3]
         if self._config.augment:
-            draws = torch.rand(DRAWS, len(cutouts), generator=self._rng, device=cutouts.device)
+            draws = self.draws(cutouts) if draws is None else draws
             moves = torch.cat([torch.full_like(draws[:_COLOUR_DRAWS], 0.5), draws[_COLOUR_DRAWS:]])
             colours, masks = augment(colours, draws), augment(cutouts[:, 3:].expand(-1, 3, -1, -1), moves)
             cutouts = stacked(colours, masks[:, :1])
@@ -70,10 +74,11 @@ class Critics(nn.Module):
             terms["r1"] = config.r1_every * config.r1_gamma / 2 * losses.r1(realness, images)
         return terms
 
-    def judged_terms(self, fake: Evidence) -> Terms:
-        """A generator's losses."""
+    def judged_terms(self, fake: Evidence, maps: list[Tensor] | None = None) -> Terms:
+        """A generator's losses. `maps` are the pixel critics' scores of `fake`, if they are at hand."""
         config, runs = self._config, zip(self._pixel_critics, fake.cutouts.chunk(len(self.pixels)), strict=True)
-        costs = [losses.adversarial(config.adversarial_loss, m, real=True) for critic, own in runs for m in critic(own)]
+        maps = maps or [scores for critic, own in runs for scores in critic(own)]
+        costs = [losses.adversarial(config.adversarial_loss, scores, real=True) for scores in maps]
         terms = {"adversarial": losses.total(costs) / len(costs)}
         if self._by_features:
             scores = self._by_features[1](fake.stages, self._classes_of(fake.cutouts))

@@ -62,6 +62,17 @@ def spread_inwards(colours: Tensor, unknown: Tensor) -> Tensor:
     return filled.to(colours.dtype, memory_format=torch.channels_last)
 
 
+def practice_holes(masks: Tensor, rng: torch.Generator | None) -> Tensor:
+    """Another crop's mask for each, shrunk and moved."""
+    n, _, side, _ = masks.shape
+    scale, *shifts = torch.rand(3, n, 1, generator=rng, device=masks.device)
+    scale = _HOLE_SCALES[0] + scale * (_HOLE_SCALES[1] - _HOLE_SCALES[0])
+    line = torch.linspace(-1, 1, side, device=masks.device)
+    across, down = ((line - (2 * shift - 1) * _HOLE_SHIFT) * scale for shift in shifts)
+    grid = torch.stack(torch.broadcast_tensors(across[:, None], down[..., None]), 3)
+    return (F.grid_sample(masks.roll(1, 0).float(), grid, align_corners=True) > 0.5).to(masks.dtype)
+
+
 class InpaintingStep:
     """Cuts practice holes, in the shapes of instances, into the background that can be seen, and learns to fill them.
 
@@ -83,7 +94,7 @@ class InpaintingStep:
     def __call__(self, crops: Crops) -> Terms:
         config, classes = self._config, len(self._fills)
         hidden = with_fringe(crops.hidden)
-        holes = self._holes(crops.masks) * (1 - hidden)
+        holes = practice_holes(crops.masks, self._rng) * (1 - hidden)
         runs = zip(self._fills, crops.colours.chunk(classes), (hidden + holes).chunk(classes), strict=True)
         completed = torch.cat([fill(colours, unknown) for fill, colours, unknown in runs])
         error = ((completed - crops.colours) * holes).abs().sum(dtype=torch.float32)
@@ -92,7 +103,7 @@ class InpaintingStep:
         if config.background_weight:
             self._critics.requires_grad_(True)
             realness = self._realness(completed.detach())
-            filled = F.adaptive_avg_pool2d((hidden + holes).float(), realness.shape[2:])
+            filled = F.avg_pool2d((hidden + holes).float(), holes.shape[-1] // realness.shape[-1])
             critic_terms["background"] = (realness - (1 - filled)).square().mean()
             self._critic_adam.minimise(critic_terms)
             self._critics.requires_grad_(False)
@@ -103,13 +114,3 @@ class InpaintingStep:
     def _realness(self, images: Tensor) -> Tensor:
         runs = zip(self._judges, images.chunk(len(self._judges)), strict=True)
         return torch.cat([judge(own)[0] for judge, own in runs])
-
-    def _holes(self, masks: Tensor) -> Tensor:
-        """Another crop's mask for each, shrunk and moved."""
-        n, _, side, _ = masks.shape
-        scale, *shifts = torch.rand(3, n, 1, generator=self._rng, device=masks.device)
-        scale = _HOLE_SCALES[0] + scale * (_HOLE_SCALES[1] - _HOLE_SCALES[0])
-        line = torch.linspace(-1, 1, side, device=masks.device)
-        across, down = ((line - (2 * shift - 1) * _HOLE_SHIFT) * scale for shift in shifts)
-        grid = torch.stack(torch.broadcast_tensors(across[:, None], down[..., None]), 3)
-        return (F.grid_sample(masks.roll(1, 0).float(), grid, align_corners=True) > 0.5).to(masks.dtype)

@@ -5,13 +5,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from hitfast.data.catalog import Location
 from hitfast.data.images import ImageLike
 from hitfast.data.instances import Instance
 from hitfast.data.masked import find_class
@@ -19,6 +20,7 @@ from hitfast.data.masks import parse_values
 from hitfast.data.scenes import MaskLike, Scene, read_scene
 from hitfast.errors import InputError, listed
 from hitfast.objects import compositing
+from hitfast.objects.batches import Example
 from hitfast.objects.compositing import Translation
 from hitfast.objects.config import ObjectConfig
 from hitfast.objects.inpainting import Inpainter, with_fringe
@@ -26,6 +28,9 @@ from hitfast.objects.step import Step, Tools
 from hitfast.objects.windows import Crops, Window, cut
 from hitfast.training import storage
 from hitfast.training.devices import choose_dtype
+
+if TYPE_CHECKING:
+    from hitfast.objects.evaluation import ObjectReport
 
 _PIXELS_A_PASS = 2**19
 
@@ -59,8 +64,14 @@ class ObjectModel(nn.Module, ABC):
     def training_step(self, tools: Tools) -> Step:
         """The update of all networks but the inpainters. The model is on its device."""
 
-    def training_crop(self, scene: Scene, instance: Instance, label: int) -> np.ndarray:
-        return cut(scene, instance, self.fills[label], self.config.size)[1]
+    def training_crop(self, scene: Scene, instance: Instance, label: int) -> Example:
+        return Example(cut(scene, instance, self.fills[label], self.config.size)[1])
+
+    def redrawn(
+        self, instances: Sequence[Instance], windows: Sequence[Window], crops: Crops, source: int, target: int
+    ) -> Tensor:
+        """The cutouts that replace some instances."""
+        return self(crops.cutouts(), source, target)
 
     def translate(
         self,
@@ -100,7 +111,7 @@ class ObjectModel(nn.Module, ABC):
     @torch.no_grad()
     def render(self, scene: Scene, source: int, target: int) -> Translation:
         """`translate`, with the inpainted background and the new masks too."""
-        pixels, drawn = np.array(scene.picture), []
+        pixels, drawn = np.array(scene.picture), list[tuple[Window, np.ndarray]]()
         count = max(1, _PIXELS_A_PASS // self.config.size**2)
         for start in range(0, len(scene.instances), count):
             instances = scene.instances[start : start + count]
@@ -108,7 +119,7 @@ class ObjectModel(nn.Module, ABC):
             backgrounds = self.inpainters[source](crops.colours, with_fringe(crops.hidden))
             for instance, window, background in zip(instances, windows, _on_host(backgrounds), strict=True):
                 compositing.erase(pixels, instance, window, background)
-            drawn += zip(windows, _on_host(self(crops.cutouts(), source, target)), strict=True)
+            drawn += zip(windows, _on_host(self.redrawn(instances, windows, crops, source, target)), strict=True)
         background, new = compositing.to_picture(pixels.copy(), scene.picture), {}
         # What stands lower in a photograph is usually nearer, and so is drawn later.
         for i in sorted(range(len(drawn)), key=lambda i: scene.instances[i].box.bottom):
@@ -121,6 +132,12 @@ class ObjectModel(nn.Module, ABC):
         windows, pixels = zip(*(cut(scene, one, self.fills[label], self.config.size) for one in instances), strict=True)
         dtype = choose_dtype(self.config.precision, self.device)
         return windows, Crops.of(torch.from_numpy(np.stack(pixels)).to(self.device), dtype)
+
+    def evaluate(self, data: Location, **options: Any) -> "ObjectReport":
+        """Score translations of `data`'s held-out objects. The options are those of `hitfast.ObjectEvaluator`."""
+        from hitfast.objects.evaluation import ObjectEvaluator  # timm takes seconds to import
+
+        return ObjectEvaluator(self, data, **options)(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the one file that `hitfast.load` needs."""

@@ -42,7 +42,7 @@ class Window(NamedTuple):
     def put(self, plane: np.ndarray, part: Box) -> np.ndarray:
         """The inverse of `take` for one channel of floats, on this part of the region."""
         scale = np.tile(np.divide(self.cell.size, self.region.size), 2)
-        left, top, right, bottom = (part.within(self.region) * scale).clip(0, self.cell.size * 2).tolist()
+        left, top, right, bottom = (scale * part.within(self.region)).clip(0, self.cell.size * 2).tolist()
         cell = Image.fromarray(plane[self.cell.slices])
         return np.asarray(cell.resize(part.size, Image.Resampling.BICUBIC, (left, top, right, bottom)))
 

@@ -1,0 +1,149 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image, ImageDraw, ImageFilter
+from pycocotools import mask as rle
+from pycocotools.coco import COCO
+
+from hitfast.data.coco import Annotation, read_coco
+from hitfast.data.instances import Box, union
+from hitfast.data.masks import read_mask
+from hitfast.data.scenes import read_scene
+from hitfast.errors import InputError
+from tests.real_data import real_data
+
+SIZE = 60, 40
+
+
+def disc(box):
+    image = Image.new("1", SIZE)
+    ImageDraw.Draw(image).ellipse(box, 1)
+    return np.array(image)
+
+
+A, B = disc((3, 4, 24, 25)), disc((30, 12, 55, 37))
+GREY = Image.fromarray(A).convert("L")
+
+
+def whole(instances, size=SIZE):
+    return [union([one], Box(0, 0, *size)) for one in instances]
+
+
+def paletted(indices, palette):
+    image = Image.fromarray(indices.astype(np.uint8))
+    image.putpalette(palette)
+    return image
+
+
+def saved(image, path, **options):
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
+    return path
+
+
+ONE = {
+    "1 bit": Image.fromarray(A),
+    "0/255": GREY,
+    "0/1": A.astype(np.uint8),
+    "16 bit": A.astype(np.uint16) * 65535,
+    "rgb": GREY.convert("RGB"),
+    "opaque rgba": GREY.convert("RGBA"),
+    "alpha": np.dstack([np.full(A.shape, 90, np.uint8)] * 3 + [np.array(GREY)]),
+    "red": np.dstack([np.array(GREY), 0 * A, 0 * A]).astype(np.uint8),
+    "white first in the palette": paletted(~A, [255, 255, 255, 0, 0, 0]),
+    "colour first in the palette": paletted(~A, [255, 0, 0, 0, 0, 0]),
+    "void": np.where(B, 255, A).astype(np.uint8),
+}
+TWO = {
+    "8-bit ids": (A + 2 * B).astype(np.uint8),
+    "16-bit ids": (26000 * A + 26001 * B).astype(np.uint16),
+    "voc": paletted(np.where(disc((0, 30, 8, 38)), 255, A + 2 * B), [0, 0, 0, 128, 0, 0, 0, 128, 0] + [224] * 759),
+    "colours": np.dstack([0 * A, 255 * B, 255 * A]).astype(np.uint8),
+}
+
+
+@pytest.mark.parametrize("name", [*ONE, *TWO])
+def test_every_encoding_gives_the_same_instances(tmp_path, name):
+    found = whole(read_mask(saved((ONE | TWO)[name], tmp_path / "mask.png")).instances)
+    np.testing.assert_array_equal(found, [A] if name in ONE else [A, B])
+
+
+@pytest.mark.parametrize("array", [A, A * 0.9, A * 255.0, torch.from_numpy(A)[None], A[..., None].astype(int)])
+def test_arrays_and_tensors(array):
+    np.testing.assert_array_equal(whole(read_mask(array).instances), [A])
+
+
+@pytest.mark.parametrize(("blur", "file"), [(0.6, "a.png"), (2.5, "a.png"), (0, "a.jpg")])
+def test_a_soft_edge_is_cut_at_a_half(tmp_path, blur, file):
+    (found,) = whole(read_mask(saved(GREY.filter(ImageFilter.GaussianBlur(blur)), tmp_path / file)).instances)
+    assert (found ^ A).sum() <= 0.08 * A.sum()
+
+
+@pytest.mark.parametrize(("inside", "band", "outside"), [(1, 3, 2), (255, 128, 0)])
+def test_a_trimap_needs_its_values_named(inside, band, outside):
+    trimap = np.select([A, B], [inside, band], outside).astype(np.uint8)
+    with pytest.raises(InputError, match="--mask-values"):
+        read_mask(trimap)
+    np.testing.assert_array_equal(whole(read_mask(trimap, [inside, band]).instances), [A | B])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("drawn_on", ["stored", "tagged", "upright"])
+def test_a_mask_turns_with_its_photograph(tmp_path, orientation, drawn_on):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    photo = saved(GREY.convert("RGB"), tmp_path / "photo.png", exif=exif)
+    upright = np.array(read_scene(photo, []).picture)[..., 0] > 0
+    options = {"exif": exif} if drawn_on == "tagged" else {}
+    mask = saved(upright if drawn_on == "upright" else A, tmp_path / "mask.png", **options)
+    scene = read_scene(photo, [mask])
+    np.testing.assert_array_equal(whole(scene.instances, scene.picture.size), [upright])
+
+
+def test_a_mask_of_another_size_is_refused():
+    with pytest.raises(InputError, match="is 59x40, and its image 60x40"):
+        read_scene(GREY, [A[:, 1:]])
+
+
+def test_coco_segmentations_in_every_form():
+    def decoded(segmentation):
+        return whole(Annotation("sheep", segmentation, SIZE, False).mask().instances)
+
+    square, compressed = [10, 10, 20, 10, 20, 20, 10, 20], rle.encode(np.asfortranarray(A, np.uint8))
+    runs = np.diff([0, *np.flatnonzero(np.diff(A.ravel("F"))) + 1, A.size]).tolist()
+    for counts in (runs, compressed["counts"].decode()):
+        np.testing.assert_array_equal(decoded({"size": [40, 60], "counts": counts}), [A])
+    assert decoded([square])[0].sum() == 100
+    np.testing.assert_array_equal(decoded([[1, 1, 30, 30], [], [*square, 5], [3, 3]]), decoded([square]))
+    assert decoded([]) == decoded([[1, 1, 30, 30]]) == []
+    for damaged in ({"size": [40, 60], "counts": [5, 5]}, [[0, 0, 1e9, 0, 5, 5]], {"counts": "x"}):
+        with pytest.raises(InputError, match="damaged segmentation"):
+            decoded(damaged)
+
+
+def test_annotations_without_segmentations_are_refused(tmp_path):
+    image, box = {"id": 1, "width": 4, "height": 4, "file_name": "a.jpg"}, {"image_id": 1, "category_id": 1}
+    content = {"images": [image], "annotations": [box], "categories": [{"id": 1, "name": "cow"}]}
+    (tmp_path / "a.json").write_text(json.dumps(content), "utf-8-sig")
+    with pytest.raises(InputError, match="boxes only"):
+        read_coco(tmp_path / "a.json")
+
+
+def test_real_annotations_equal_pycocotools():
+    file = real_data("coco-sample/annotations/instances.json")
+    theirs, ours, count = COCO(file), read_coco(file), 0
+    for number, image in theirs.imgs.items():
+        for entry, annotation in zip(theirs.imgToAnns[number], ours.images[image["file_name"]], strict=True):
+            frame = Box(0, 0, *annotation.size)
+            assert (union(annotation.mask().instances, frame) == theirs.annToMask(entry)).all()
+            count += 1
+    assert count == 151
+
+
+def test_real_soft_masks_and_trimaps():
+    masks = sorted(real_data("coco-sample/instagan-layout").glob("*_seg/*.png"))
+    assert [len(read_mask(mask).instances) for mask in masks] == [1] * 11
+    for trimap in real_data("odd-images/oxford-pets").rglob("Abyssinian_[37]*.png"):
+        with pytest.raises(InputError, match="1,3 for the Oxford"):
+            read_mask(trimap)
