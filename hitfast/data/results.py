@@ -22,17 +22,24 @@ class Job(NamedTuple):
 
 
 def plan_results(
-    inputs: Sequence[Path], out: Path, label: str, n: int, *, protected: Sequence[Path], overwrite: bool
+    inputs: Sequence[Path],
+    out: Path,
+    label: str,
+    n: int,
+    *,
+    protected: Sequence[Path],
+    overwrite: bool,
+    ending: str = ".png",
 ) -> list[Job]:
-    """For each image in `inputs`, the `n` files `out/<name>_<label>[_<k>].png`. A folder's subfolders are kept."""
+    """For each image in `inputs`, the `n` files `out/<name>_<label>[_<k>]<ending>`. Subfolders are kept."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; --out takes a folder")
     if not out.exists() and out.suffix.lower() in (".png", ".jpg", ".jpeg"):
         raise InputError(f"--out takes a folder, not a file name such as {out}")
     label = _UNSAFE_IN_NAMES.sub("_", label)
-    endings = [f"_{label}.png"] if n == 1 else [f"_{label}_{k:0{len(str(n))}d}.png" for k in range(1, n + 1)]
+    tags = [label] if n == 1 else [f"{label}_{k:0{len(str(n))}d}" for k in range(1, n + 1)]
     stems = _distinct_stems(_expand(inputs, out))
-    jobs = [Job(source, [out / f"{stem}{ending}" for ending in endings]) for source, stem in stems.items()]
+    jobs = [Job(source, [out / f"{stem}_{tag}{ending}" for tag in tags]) for source, stem in stems.items()]
 
     taken = [path for job in jobs for path in job.results if os.path.lexists(path)]
     originals = {_identity(path) for path in (*stems, *protected)} - {None} if taken else set()
