@@ -30,6 +30,9 @@ def standardised(x):
     "forward",
     [
         lambda self, x: standardised(x) * 1.0001,
+        lambda self, x: x if x.size(2) > 32 else standardised(x),
+        lambda self, x: x if len(x) == 8 else standardised(x),
+        lambda self, x: x if float(x.shape[2] * x.shape[3]) / 2 >= 1e3 else standardised(x),
         lambda self, x: standardised(x).clamp(-50, 50),
         lambda self, x: standardised(x - x.detach() / 2),
         lambda self, x: (x - x.mean((2, 3), keepdim=True).detach()) / x.std((2, 3), keepdim=True),
@@ -102,6 +105,34 @@ def test_a_hand_written_norm_is_examined_again_when_a_setting_changes():
     x = torch.randn(2, 3, 4, 5)
     assert assert_same(model, patched, [x]) == ["sample_norm"]
     model.offset = patched.offset = 0.5
+    assert assert_same(model, patched, [x]) == []
+
+
+def test_a_group_norm_is_not_taken_for_what_it_equals_at_few_channels():
+    def forward(self, x):
+        return standardised(x.reshape(len(x), min(32, x.size(1)), -1, 1)).view_as(x)
+
+    assert assert_same(*twins(named("Norm", nn.Module, forward)), [torch.randn(2, 64, 4, 5)], tolerance=0) == []
+
+
+class ClassLevel(nn.Module):
+    eps = 1e-4
+
+    def forward(self, x):
+        count = x.size(2) * x.size(3)
+        x = x - (x.mean((2, 3), keepdim=True) if x.size(0) == 1 else x.sum((2, 3), keepdim=True) / count)
+        return x / (x.square().sum((2, 3), keepdim=True) / float(count - 1) + self.eps).sqrt() * (GAIN / 2)
+
+
+def test_a_norms_class_attributes_and_globals_are_watched(monkeypatch):
+    model, patched = twins(ClassLevel)
+    x = torch.randn(2, 3, 4, 5) / 30
+    assert assert_same(model, patched, [x]) == ["instance_norm"]
+    monkeypatch.setattr(ClassLevel, "eps", 1e-3)
+    assert assert_same(model, patched, [x]) == ["instance_norm"]
+    model.eps = patched.eps = 1e-2
+    assert assert_same(model, patched, [x]) == ["instance_norm"]
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
     assert assert_same(model, patched, [x]) == []
 
 

@@ -74,6 +74,19 @@ def test_a_gradient_penalty(host):
         assert relative_error(penalty_gradients(patched), penalty_gradients(model)) < 1e-3
 
 
+def test_one_image_in_several_styles(kernel_device):
+    model, patched = twins(Styled, kernel_device)
+    assert_same(model, patched, [inputs_for(model, 1)[0], inputs_for(model, 3)[1]])
+
+
+def test_autocast_is_told_apart_when_the_input_is_half_precision_already():
+    model, patched = twins(lambda: nn.Sequential(nn.InstanceNorm2d(3), nn.ReflectionPad2d(1)))
+    x = torch.randn(2, 3, 4, 5).bfloat16()
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled):
+            assert patched(x).dtype == model(x).dtype == (torch.float32 if enabled else torch.bfloat16)
+
+
 def test_a_frozen_weight_gets_no_gradient_computed(kernel_device):
     weights = [torch.randn(4, 4, 3, 3, device=kernel_device, requires_grad=needed) for needed in (False, True)]
     converted = steps.convert_weights(*weights)
@@ -99,6 +112,7 @@ class GivenNorm(nn.Module):
     [
         (partial(StyledNorm, 4), [(2, 4, 3, 5), (2, 5)], "adain"),
         (partial(StyledNorm, 4), [(2, 4, 3, 5), (1, 5)], "adain"),
+        (partial(StyledNorm, 4), [(1, 4, 3, 5), (3, 5)], "adain"),
         (partial(StyledNorm, 4, offset=0, shift_first=True), [(2, 4, 3, 5), (2, 5)], "adain"),
         (partial(StyledNorm, 4, norm=nn.InstanceNorm1d), [(2, 4, 9), (2, 5)], "adain"),
         (partial(StyledNorm, 4, norm=nn.InstanceNorm1d, affine=True), [(2, 4, 9), (2, 5)], "instance_norm"),

@@ -194,7 +194,7 @@ def test_a_later_change_to_the_model_takes_effect(change):
     assert not torch.equal(patched(*inputs), before)
 
 
-def test_a_setting_that_changes_at_every_call_is_not_traced_for_ever():
+def test_a_setting_that_keeps_changing_is_not_traced_again_until_it_settles():
     class Fading(Skip):
         share = 1.0
 
@@ -206,6 +206,9 @@ def test_a_setting_that_changes_at_every_call_is_not_traced_for_ever():
         model.share = patched.share = step / 20
         assert assert_same(model, patched, inputs_for(model)) == ["instance_norm"]
     assert len(patched._hitfast_plans.made[0]) < 20
+    for _ in range(64):
+        patched(*inputs_for(model))
+    assert any(plan.run for _, plan in patched._hitfast_plans.made[0] if 19 / 20 in plan.watch.values())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hitfast.nn.patching.sandbox import Place, Refusal, Sandbox, is_setting, own_class, refuse
+from hitfast.nn.patching.sizes import BatchSize, blind, is_blind
+from hitfast.nn.patching.watch import Watch
 from hitfast.ops.norm_reference import NormOptions, norm_reference
 from hitfast.ops.selfcheck import relative_error
 
@@ -23,7 +25,7 @@ _SMOOTH = {
     *("batch_norm", "instance_norm", "group_norm", "layer_norm"),
     *("view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "expand_as", "repeat", "getitem"),
     *("chunk", "split", "contiguous", "clone", "float", "to", "type_as"),
-    *("size", "shape", "dim", "ndim", "numel", "dtype", "len"),
+    *("size", "shape", "dim", "ndim", "numel", "dtype"),
 }
 _BOOKKEEPING = {*vars(nn.Module()), "_is_replica"} - {"training"}
 _USUAL_EPS = (1e-5, 1e-6, 1e-8)
@@ -37,6 +39,7 @@ class Convention(NamedTuple):
     rank: int
     source: str  # of the scale and shift: "none", "attributes", "assigned", "arguments" or "projection"
     where: tuple[Any, ...]  # their two names, or positions among the arguments; a projection's halves, then its name
+    watch: Watch  # the settings and globals that the code read
 
 
 _known: dict[Hashable, Convention | None] = {}
@@ -47,7 +50,7 @@ def recognise(module: nn.Module, arguments: int) -> Convention | None:
     if not 1 <= arguments <= 3 or len(module._modules) > 2 or own_class(module).__module__.startswith("torch."):
         return None
     key = arguments, _fingerprint(module), *((name, _fingerprint(child)) for name, child in module.named_children())
-    if key not in _known:
+    if key not in _known or ((found := _known[key]) and found.watch.tensors(module) is None):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             _known[key] = next(_matches(module, arguments), None)
     return _known[key]
@@ -93,38 +96,54 @@ def _sources(module: nn.Module, arguments: int) -> Iterator[tuple[str, list[tupl
             yield "assigned", [_assigned(module)]
 
 
-def _channels(module: nn.Module) -> int:
+def _channels(module: nn.Module) -> int | None:
+    """The number that the module is built for, if any."""
     for part in module.modules():
         if isinstance(count := vars(part).get("num_features"), int):
             return count
     for part in module.modules():
         if isinstance(part, nn.Linear):
             return part.out_features // 2
-    return next((x.numel() for x in parameters(module).values()), 6)
+    return next((x.numel() for x in parameters(module).values()), None)
 
 
 def _matches(module: nn.Module, arguments: int) -> Iterator[Convention]:
-    values = [getattr(part, name) for part in (module, *module.children()) for name in settings(part)]
-    eps_values = dict.fromkeys([*(x for x in values if type(x) is float and 0 <= x < 0.1), *_USUAL_EPS])
     for (source, places), rank in product(_sources(module, arguments), _SIDES):
         try:
             probes = [_Probe(module, source, rank, *probe) for probe in _PROBES]
         except Refusal:
             continue
+        watch = Watch(module)
+        for probe in probes:
+            watch.adopt(0, probe.watch)
+        values = [*watch.values(), *(getattr(child, name) for child in module.children() for name in settings(child))]
+        eps_values = dict.fromkeys([*(x for x in values if type(x) is float and 0 <= x <= 0.1), *_USUAL_EPS])
         flags = (False, True)
         for per_sample, eps, outside, correction, offset in product(flags, eps_values, flags, (0, 1), (0.0, 1.0)):
             options = NormOptions(per_sample, eps, outside, correction, offset)
             for where in places:
                 if all(probe.agrees(options, where) for probe in probes):
-                    yield Convention(options, rank, source, where)
+                    yield Convention(options, rank, source, where, watch)
 
 
 class _OnlySmooth(TorchFunctionMode):
+    def __init__(self, channels: int | None) -> None:
+        super().__init__()
+        self._fixed = (channels, 2 * channels) if channels else ()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if (name[2:-2] if name.startswith("__") else name) not in _SMOOTH or "rounding_mode" in (kwargs or {}):
             refuse(f"uses {name}")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if name not in ("size", "shape"):
+            return blind(result) if name == "numel" else result
+        sizes = tuple(self._size(axis, size) for axis, size in enumerate(args[0].shape))
+        axes = (*args[1:], *(kwargs or {}).values())
+        return sizes[axes[0]] if axes else sizes
+
+    def _size(self, axis: int, size: int) -> int:
+        return BatchSize(size) if axis == 0 else size if axis == 1 and size in self._fixed else blind(size)
 
 
 class _Probe(Sandbox):
@@ -132,7 +151,7 @@ class _Probe(Sandbox):
 
     def __init__(self, module: nn.Module, source: str, rank: int, batch: int, deviation: float) -> None:
         super().__init__(module)
-        generator, channels = torch.Generator().manual_seed(batch), _channels(module)
+        generator, channels = torch.Generator().manual_seed(batch), _channels(module) or 6
 
         def draw(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
@@ -149,7 +168,7 @@ class _Probe(Sandbox):
         if source == "assigned":
             self._tensors |= {name: draw(batch * channels) for name in _assigned(module)}
         before = {name: x.clone() for name, x in self._tensors.items()}
-        with _OnlySmooth():
+        with _OnlySmooth(_channels(module)):
             self._y = self.call(self.root, *self._arguments)
         if not all(torch.equal(x, self._tensors[name]) for name, x in before.items()):
             refuse("updates a buffer")
@@ -168,6 +187,17 @@ class _Probe(Sandbox):
 
     def attribute(self, place: Place, name: str) -> Any:
         return self._tensors[name] if place is self.root and name in self._tensors else super().attribute(place, name)
+
+    def builtin(self, name: str) -> Any:
+        """None of them may turn a size into a plain number."""
+        plain = super().builtin(name)
+        if name == "len":
+            return lambda x: x.size(0) if isinstance(x, Tensor) else len(x)
+        if name == "float":
+            return lambda x: x * 1.0 if is_blind(x) else float(x)
+        if name in ("int", "range"):
+            return lambda *args: refuse("branches on a size") if any(map(is_blind, args)) else plain(*args)
+        return plain
 
     def tensor(self, place: Place, name: str) -> Tensor:
         refuse(f"reads {name}")

@@ -27,8 +27,9 @@ from hitfast.ops.dispatch import unsupported_context
 from hitfast.ops.launch import is_capturing, on_gpu
 from hitfast.ops.selfcheck import relative_error
 
-# For each module, or each run of a Sequential. Past it something changes with every call, and tracing cannot pay.
-_MOST_PLANS = 16
+# For each module, or each run of a Sequential. Past it something may change with every call, so that tracing cannot
+# pay. Then only one miss in so many replaces a plan, which is enough to catch up once a setting settles.
+_MOST_PLANS, _MISSES_PER_TRACE = 16, 64
 
 
 @dataclass
@@ -126,8 +127,12 @@ def _checked(graph: fx.Graph, own: Callable[..., Any], args: Any, kwargs: Any, h
 
     def scramble(x: Tensor) -> Tensor:
         generator = torch.Generator(x.device).manual_seed(len(given))
-        given.append(torch.empty_like(x).uniform_(generator=generator) if x.is_floating_point() else x)
-        return given[-1]
+        if x.is_floating_point():
+            # Each sample and channel gets statistics of its own, or one kind of norm would pass for another.
+            scale, shift = x.new_empty(2, *x.shape[:2], *[1] * (x.ndim - 2)).uniform_(generator=generator)
+            x = torch.empty_like(x).uniform_(generator=generator).mul_(scale + 0.5).add_(shift)
+        given.append(x)
+        return x
 
     program = fx.GraphModule({}, graph).forward
     with torch.no_grad(), without_autocast_cache(), _as_unpatched():
@@ -152,6 +157,7 @@ class Plans:
     def __init__(self, cuda_graphs: bool) -> None:
         self.cuda_graphs = cuda_graphs
         self.made: dict[int, list[tuple[Hashable, Plan]]] = {}  # by the layer at which they start
+        self._misses: Counter[int] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, (self.cuda_graphs,)
@@ -179,12 +185,20 @@ class Plans:
             return None, start + 1
         if not given or unsupported_context(x := given[0]):
             return None, start + 1
-        key, made = (signature, on_gpu(x), convolution_dtype(x)), self.made.setdefault(start, [])
-        for known, plan in made:
+        autocast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type)
+        key, made = (signature, on_gpu(x), autocast), self.made.get(start, [])
+        # The lists are replaced, never changed: DataParallel's threads share them.
+        for index, (known, plan) in enumerate(made):
             if known == key and (held := plan.watch.tensors(module)) is not None:
+                if index and len(made) >= _MOST_PLANS:
+                    self.made[start] = [made[index], *made[:index], *made[index + 1 :]]
                 return plan.run and partial(plan.run, *given, *held), plan.stop
-        if len(made) >= _MOST_PLANS or is_capturing(x.device):
+        self._misses[start] += 1
+        if (len(made) >= _MOST_PLANS and self._misses[start] % _MISSES_PER_TRACE) or is_capturing(x.device):
             return None, start + 1
+        for known, plan in made:
+            if known == key and isinstance(plan.run, Replayer):  # the module has changed, perhaps for good
+                plan.run.forget()
         plan = make_plan(module, start, args, kwargs, on_gpu(x))
         held = plan.watch.tensors(module)  # None if the host has yet to assign one
         if plan.graph and held is not None:
@@ -199,7 +213,7 @@ class Plans:
             is_long = sum(node.target in CONVOLUTIONS for node in plan.graph.nodes) > 1
             if plan.run and is_long and self.cuda_graphs and Replayer.serves(x):
                 plan.run = Replayer(plan.run, len(given))
-        made.append((None if held is None else key, plan))
+        self.made[start] = [(None if held is None else key, plan), *self.made.get(start, [])][:_MOST_PLANS]
         return plan.run and partial(plan.run, *given, *held or ()), plan.stop
 
 

@@ -226,6 +226,10 @@ class Replayer:
             return _Replay.apply(self._program, recording, *inputs)
         return recording.forward(tensors)
 
+    def forget(self) -> None:
+        """Free the graphs."""
+        self._shapes.clear()
+
     def _recording(self, tensors: Sequence[Tensor]) -> _Recording | None:
         copied = [index for index, x in enumerate(tensors) if index < self._arguments or type(x) is not nn.Parameter]
         addresses = _addresses(tensors, copied)

@@ -79,6 +79,9 @@ class Sandbox(ABC):
     @abstractmethod
     def function(self, function: Any) -> Callable[..., Any] | None: ...
 
+    def builtin(self, name: str) -> Any:
+        return getattr(builtins, name) if name in _BUILTINS else refuse(f"uses {name}")
+
     def forward(self, place: Place, *args: Any, **kwargs: Any) -> Any:
         return self.attribute(place, "forward")(*args, **kwargs)
 
@@ -151,7 +154,7 @@ class Sandbox(ABC):
 
         def look_up(name: str) -> Any:
             if name not in function.__globals__:
-                return getattr(builtins, name) if name in _BUILTINS else refuse(f"uses {name}")
+                return self.builtin(name)
             if is_setting(function.__globals__[name]):
                 self.watch.constant(function.__globals__, name)
             return self._admit(function.__globals__[name], name)

@@ -116,6 +116,9 @@ def norm(
     if x.ndim != rank:
         raise ValueError(f"the norm was checked on {rank} axes, not {x.ndim}")
     gamma, beta = _per_channel(gamma, x.shape[1]), _per_channel(beta, x.shape[1])
+    if len(x) == 1:  # one image may be broadcast over several styles
+        rows = max((len(affine) for affine in (gamma, beta) if affine is not None and affine.ndim == 2), default=1)
+        x = x.expand(rows, *x.shape[1:]) if rows > 1 else x
     op: Any = ops.sample_norm if per_sample else ops.instance_norm if gamma is None or gamma.ndim == 1 else ops.adain
     if residual is not None:
         shape = (*x.shape[:2], *(side + 2 * residual_pad for side in x.shape[2:]))

@@ -175,7 +175,8 @@ class Tracer(Sandbox):
         return self._norm(x, weight, bias, TORCH_NORM_RANKS[own_class(place.module)], NormOptions(eps=eps))
 
     def _recognised_norm(self, place: Place, convention: Convention, args: tuple[Value, ...]) -> Value:
-        options, rank, source, where = convention
+        options, rank, source, where, watch = convention
+        self.watch.adopt(place.number, watch)
         for part in (place, *self.children(place)):
             self._read(part, settings(part.module))
             if part is not place and is_intercepted(part.module):

@@ -57,6 +57,18 @@ class Watch:
     def constant(self, namespace: dict[str, Any], name: str) -> None:
         self._globals.append((namespace, name, copy(namespace[name])))
 
+    def adopt(self, index: int, other: "Watch") -> None:
+        """Also assume what another run did of its root's settings and of globals. That root is this module."""
+        self._modules[index].own.update(other._modules[0].own)
+        self._modules[index].inherited.update(other._modules[0].inherited)
+        known = {(id(namespace), name) for namespace, name, _ in self._globals}
+        self._globals += [entry for entry in other._globals if (id(entry[0]), entry[1]) not in known]
+
+    def values(self) -> list[Any]:
+        """Of the root's settings and the globals that were read."""
+        root = self._modules[0]
+        return [*root.own.values(), *root.inherited.values(), *(value for *_, value in self._globals)]
+
     def tensors(self, root: nn.Module) -> list[Tensor] | None:
         """The tensors that the trace read, as they are now, or None if an assumption no longer holds."""
         modules: list[nn.Module] = []
