@@ -9,9 +9,9 @@ from hitfast.errors import listed, printable
 
 
 def extend(
-    run: Annotated[Path, Argument(help="The folder of a trained run. It is not changed.")],
-    data: Annotated[Path, Argument(help="The new categories, alone or among the run's own.")],
     out: Annotated[Path, Option(help="The new run folder to write.")],
+    run: Annotated[Path | None, Argument(help="The folder of a trained run. It is not changed.")] = None,
+    data: Annotated[Path | None, Argument(help="The new categories, alone or among the run's own.")] = None,
     seen: Annotated[
         bool, Option("--seen", help="The run has trained on the new categories' photographs, under other labels.")
     ] = False,
@@ -21,7 +21,7 @@ def extend(
     backbone: Backbone = None,
     config: Annotated[Path | None, Option(help="A TOML or JSON file of settings, on top of the run's.")] = None,
     device: Device = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the extension in --out.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Continue the extension in --out, as it began.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> None:
     """Add categories to a trained model, without starting again."""

@@ -13,7 +13,7 @@ def plot(
     image: Annotated[
         Path | None, Option(help="The photograph to show at every level.", show_default="one of the run's data")
     ] = None,
-    under: Annotated[str, Option(help="Show only this category and what lies under it.")] = "root",
+    under: Annotated[str, Option(help="Show only this category and what lies under it.")] = "/",
     umap: Annotated[bool, Option("--umap", help="Project the Gaussians by UMAP, not by PCA.")] = False,
     seed: Annotated[int, Option(help="Seed of the styles.")] = 0,
     device: Device = None,

@@ -15,6 +15,7 @@ from hitfast.errors import InputError, listed
 from hitfast.metrics import scores
 from hitfast.metrics.judge import SAMPLES, Judge, level_names, share
 from hitfast.metrics.networks import DINO, INCEPTION, VGG, Lpips
+from hitfast.metrics.photographs import choose
 from hitfast.metrics.report import Report
 from hitfast.training.devices import placed
 
@@ -30,7 +31,7 @@ class Evaluator:
 
     Args:
         model: gives the tree, the size and the device. Any model with these categories can then be scored.
-        data: as for training. The photographs that training held out are the ones translated.
+        data: the training data, whose held-out part is translated, or other photographs of its categories.
         samples: how many translations to score, rounded up to the same number for each leaf.
         seed: of the targets and styles.
         skip: any of "fid" (with KID), "like", "diversity" and "memorisation".
@@ -59,11 +60,10 @@ class Evaluator:
         self._seed = seed
         self._lpips = None if "diversity" in self._skip else placed(Lpips(os.fspath(vgg)), model.device)
         self._judge = Judge(
-            data,
+            choose(data, model.tree, model.config.held_out, model.config.size, None),
             model.tree,
             model.config.size,
             model.device,
-            held_out_share=model.config.held_out,
             samples=samples,
             dino=os.fspath(dino),
             inception=None if "fid" in self._skip else os.fspath(inception),

@@ -92,7 +92,9 @@ def _description(model: HIT) -> storage.Header:
     """What a program needs to draw styles without hitfast."""
     tree, (means, logvars) = model.tree, model.gaussians.moments()
     nodes = tree.leaves if model.config.targets == "leaves" else range(len(tree))
-    targets = {tree.path(i): {"mean": means[i].tolist(), "std": (logvars[i] / 2).exp().tolist()} for i in nodes}
+    targets = {
+        tree.path(i) if i else "/": {"mean": means[i].tolist(), "std": (logvars[i] / 2).exp().tolist()} for i in nodes
+    }
     return storage.stamped("export", {"size": model.config.size, "targets": targets})
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from hitfast.hit.growth import grown
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.trainer import HITTrainer
 from hitfast.metrics.photographs import of_each_leaf
-from hitfast.training import storage
+from hitfast.training import resuming, storage
 from hitfast.training.config import read_settings
 from hitfast.training.records import data_of_run
 from hitfast.training.run_folder import RunFolder
@@ -43,6 +43,7 @@ class HITExtender(HITTrainer):
         out: the new run's folder.
         seen: the run has trained on the new categories' photographs under other labels, so that only the new
             Gaussians move. Otherwise their ancestors' do too.
+        resume: continue the extension in `out`, which remembers the other arguments.
         config, **options: as for `HITTrainer`. The settings are the run's, with these on top.
 
     Attributes:
@@ -51,25 +52,52 @@ class HITExtender(HITTrainer):
 
     def __init__(
         self,
-        run: str | os.PathLike[str],
-        data: Data,
-        out: str | os.PathLike[str],
+        run: str | os.PathLike[str] | None = None,
+        data: Data | None = None,
+        out: str | os.PathLike[str] = "runs/extended",
         *,
         seen: bool = False,
         config: str | os.PathLike[str] | None = None,
+        resume: bool = False,
         **options: Any,
     ) -> None:
-        self._origin, self._seen = RunFolder(Path(run).expanduser()), seen
-        if not self._origin.checkpoint.is_file():
-            raise InputError(f"{run} is not a run folder with a checkpoint; extending needs the discriminators too")
-        if Path(out).expanduser().resolve() == self._origin.path.resolve():
-            raise InputError(f"the extended run needs a folder of its own, not {run}")
-        self._description = storage.read_json(self._origin.config, "run")
+        target = RunFolder(Path(out).expanduser())
+        given = read_settings(Path(config).expanduser()) if config else {}
+        given |= {name: value for name, value in options.items() if value is not None}
+        if resume:
+            description = resuming.read_description(target)
+            if "extension" not in description:
+                raise InputError(f"{out} is not an extension; continue it with hitfast train --resume")
+            self._old_tree, self._seen = (
+                CategoryTree(description["extension"]["leaves"]),
+                description["extension"]["seen"],
+            )
+            known = {path.resolve() for path in data_of_run(target.path)}
+            if (paths := data_paths(data or [])) and {path.resolve() for path in paths} <= known:
+                data = None  # the new part, given again
+        elif run is None or data is None:
+            raise InputError("give the trained run, and the data with the new categories")
+        else:
+            self._seen, given = seen, self._read_origin(RunFolder(Path(run).expanduser()), target) | given
+            data = self._with_earlier_data(data, given["depth"])
+        super().__init__(data, out, resume=resume, **given)
+        both = dict.fromkeys([*self._trained.gaussians.parameters(), *self._result.gaussians.parameters()])
+        self._anchors = [(moment, moment.detach().clone()) for moment in both]
+
+    def _read_origin(self, origin: RunFolder, target: RunFolder) -> dict[str, Any]:
+        """Returns its settings, with the learning rates that it had come down to."""
+        if not origin.checkpoint.is_file():
+            raise InputError(f"{origin.path} is not a run folder with a checkpoint; extending needs the discriminators")
+        if target.path.resolve() == origin.path.resolve():
+            raise InputError(f"the extended run needs a folder of its own, not {origin.path}")
+        self._origin, self._description = origin, storage.read_json(origin.config, "run")
+        if self._description["model"] != "hit":
+            raise InputError(f"{origin.path} translates masked objects, and has no tree to extend")
         self._old_tree = CategoryTree(self._description["leaves"])
-        settings = dataclasses.asdict(HITConfig().updated(self._description["settings"]))
-        settings |= read_settings(Path(config).expanduser()) if config else {}
-        settings |= {name: value for name, value in options.items() if value is not None}
-        super().__init__(self._with_earlier_data(data, settings["depth"]), out, **settings)
+        position, self._inherited = storage.read_tensors(origin.checkpoint, "checkpoint")
+        old = HITConfig().updated(self._description["settings"])
+        factor = 0.5 ** ((position["step"] - 1) // old.lr_halving_steps) if old.lr_halving_steps else 1
+        return dataclasses.asdict(old) | {"lr": old.lr * factor, "feature_lr": old.feature_lr * factor}
 
     def _with_earlier_data(self, data: Data, depth: int) -> Data:
         """`data`, after the run's own if it has none of the run's leaves. Seen photographs would be there twice."""
@@ -92,7 +120,7 @@ class HITExtender(HITTrainer):
             raise InputError(f"the data must hold the run's own categories too, and it lacks {listed(lost, 5)}")
         if tree == old:
             raise InputError(
-                f"the data has no category that {self._origin.path} lacks; a new one needs a folder at its place in "
+                "the data has no category that the run lacks; a new one needs a folder at its place in "
                 "the tree, such as dog/poodle/"
             )
         return [leaf for leaf in tree.leaves if tree.nodes[leaf] not in old.index]
@@ -105,24 +133,34 @@ class HITExtender(HITTrainer):
 
     def _build(self) -> None:
         super()._build()
-        if self._backbone_digest != self._description["backbone_digest"]:
-            earlier = self._description["settings"]["backbone"]
-            raise InputError(
-                f"an extended run keeps its backbone, and {self.config.backbone!r} is not {earlier!r} as it was"
-            )
-        _, tensors = storage.read_tensors(self._origin.checkpoint, "checkpoint")
-        tensors = grown({k: v for k, v in tensors.items() if not k.startswith("rng.")}, self._old_tree, self.tree)
-        if "average.updates" in tensors:  # a long average would hold the new leaves back
-            tensors["average.updates"] = tensors["average.updates"].clamp_max(_MOST_AVERAGED_UPDATES)
-        storage.restore(self.state, tensors, self._origin.checkpoint)
-
         new = [node for node, category in enumerate(self.tree.nodes) if category not in self._old_tree.index]
         moving = torch.zeros(len(self.tree), 1, dtype=torch.bool)
         moving[new if self._seen else [*new, *{above for node in new for above in self.tree.ancestors(node)}]] = True
         self._moving = moving.to(self.device)
-        self._place(new)
-        both = dict.fromkeys([*self._trained.gaussians.parameters(), *self._result.gaussians.parameters()])
-        self._anchors = [(moment, moment.detach().clone()) for moment in both]
+        if not self._resumed:
+            self._inherit()
+            self._place(new)
+
+    def _begin(self, facts: Mapping[str, Any]) -> None:
+        super()._begin({**facts, "extension": {"leaves": self._old_tree.leaf_paths, "seen": self._seen}})
+
+    def _inherit(self) -> None:
+        """State that only the new settings call for starts afresh, and state that they have no use for is dropped."""
+        earlier = self._description["settings"]
+        if self._backbone_digest != self._description["backbone_digest"]:
+            raise InputError(
+                f"an extended run keeps its backbone, and {self.config.backbone!r} is not {earlier['backbone']!r}"
+            )
+        old, fresh = grown(self._inherited, self._old_tree, self.tree), self.state.state_dict()
+        del self._inherited
+        weights = [name for name in fresh if name.startswith(("model.", "critics.pixels."))]
+        if not all(name in old for name in weights) or any(old.get(k, v).shape != v.shape for k, v in fresh.items()):
+            changed = [name for name, value in earlier.items() if getattr(self.config, name) != value]
+            raise InputError(f"an extended run keeps the shapes of its networks; one of {listed(changed)} changes them")
+        old = {f"average.{name}": old[name] for name in weights} | old
+        if "average.updates" in old:  # a long average would hold the new leaves back
+            old["average.updates"] = old["average.updates"].clamp_max(_MOST_AVERAGED_UPDATES)
+        storage.restore(self.state, {k: old.get(k, v) for k, v in fresh.items()}, self._origin.checkpoint)
 
     def _place(self, new: list[int]) -> None:
         """Start each new Gaussian at the styles of its photographs, and fit those that move among the rest."""

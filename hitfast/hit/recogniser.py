@@ -83,7 +83,7 @@ class Recogniser:
     def _build(self) -> Any:
         import timm  # takes seconds, and only reference images need it
 
-        if (architecture := self.facts["architecture"]) not in timm.list_models(module="resnet"):
+        if (architecture := self.facts["architecture"]) not in timm.list_models():
             raise InputError(f"reading a reference image needs {architecture!r}, which this timm lacks; upgrade timm")
         with torch.random.fork_rng(devices=[]):
             resnet = timm.create_model(architecture, num_classes=0)

@@ -1,5 +1,6 @@
 """Scoring images against the real photographs of a category tree."""
 
+import logging
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hitfast.console import tracked
-from hitfast.data.catalog import Catalog, Data, Example
+from hitfast.data.catalog import Example
 from hitfast.data.datasets import spread
 from hitfast.data.decoder import square_batches
 from hitfast.data.tree import CategoryTree
@@ -16,7 +17,7 @@ from hitfast.errors import InputError
 from hitfast.metrics import scores
 from hitfast.metrics.cache import FeatureCache
 from hitfast.metrics.networks import Dino, FeatureNetwork, Inception
-from hitfast.metrics.photographs import of_each_leaf, split
+from hitfast.metrics.photographs import Photographs, companions, each_once, of_each_leaf
 from hitfast.training.devices import placed
 
 Features = dict[str, Tensor]
@@ -26,6 +27,7 @@ SAMPLES = 1776
 _FEWEST_A_LEAF = 4
 _FEWEST_SOURCES = 8
 _CLOSE_SHARE = 0.05
+_log = logging.getLogger(__name__)
 
 
 class Judge:
@@ -41,18 +43,22 @@ class Judge:
 
     def __init__(
         self,
-        data: Data | Catalog,
+        photographs: Photographs,
         tree: CategoryTree,
         size: int,
         device: torch.device,
         *,
-        held_out_share: float,
         samples: int,
         dino: str,
         inception: str | None,
         memorisation: bool,
     ) -> None:
-        training, held_out = split(data, tree, held_out_share, size)
+        training, held_out, trained_on = photographs
+        if memorisation and not trained_on:
+            _log.warning("Memorisation is not scored: the model was trained on other images, which are not at hand.")
+            memorisation = False
+        known = {photo.leaf for photo in training}
+        held_out = [photo for photo in held_out if photo.leaf in known]
         self.tree, self.device = tree, device
         self.batch_size = max(1, min(128 if device.type == "cuda" else 8, 2**21 // size**2))
         self.networks: dict[str, FeatureNetwork] = {"dino": placed(Dino(dino), device)}
@@ -61,7 +67,7 @@ class Judge:
         self._size, self._cache = size, FeatureCache()
 
         # 1,776 translations to 37 leaves are compared with 40 training and 10 held-out photographs of each.
-        self.per_leaf = max(math.ceil(samples / len({photo.leaf for photo in training})), _FEWEST_A_LEAF)
+        self.per_leaf = max(math.ceil(samples / len(known)), _FEWEST_A_LEAF)
         reference = of_each_leaf(training, math.ceil(self.per_leaf * 40 / 48))
         self._reference = self._real(reference, self.networks, "reference images")
         leaves = self._reference["leaves"]
@@ -69,9 +75,11 @@ class Judge:
         if not 2 <= len(self.leaves) < len(leaves):
             raise InputError("scoring needs two categories, and more than one image in one of them")
         self._probe = scores.LinearProbe(self._reference["dino"], leaves)
+        self._companions = companions(training, self.leaves.tolist())
 
-        unseen = held_out if len(held_out) > 1 else training
-        chosen = [unseen[i] for i in spread(len(unseen), max(samples // 4, _FEWEST_SOURCES))]
+        unseen = held_out if len(each_once(held_out)) > 1 else training
+        distinct = each_once(unseen)
+        chosen = [distinct[i] for i in spread(len(distinct), max(samples // 4, _FEWEST_SOURCES))]
         sources = self._real(chosen, ["pixels", "layout", "dino"], "sources")
         self.sources, layouts = sources["pixels"], sources["layout"].to(device)
         self._usual_layout = layouts.mean(0)
@@ -80,8 +88,9 @@ class Judge:
         chosen = of_each_leaf(unseen, max(math.ceil(self.per_leaf * 10 / 48), 2))
         examples = self._real(chosen, ["pixels", *self.networks], "examples")
         self.examples, self.example_leaves = examples["pixels"], examples["leaves"]
-        self._training = self._real(training, ["dino"], "training images")["dino"] if memorisation else None
-        if self._training is not None:
+        self._training = None
+        if memorisation:
+            self._training = self._real(each_once(training), ["dino"], "training images")["dino"]
             rank = 1 if unseen is held_out else 2  # a training image is nearest to itself
             self._close = scores.nearest_distances(examples["dino"], self._training, rank).quantile(_CLOSE_SHARE)
         self.held_out = self.score(examples, self.example_leaves) if unseen is held_out else {}
@@ -111,7 +120,7 @@ class Judge:
         if "inception" in features:
             found["fid"] = scores.frechet_distance(features["inception"], real["inception"])
             found["kid"] = scores.kernel_distance(features["inception"], real["inception"])
-        named = self._probe(dino)
+        named = self._named(dino, targets)
         for depth, name in enumerate(level_names(self.tree), 1):
             above = torch.tensor([self.tree.index[category[:depth]] for category in self.tree.nodes])
             found[f"accuracy/{name}"] = share(above[named] == above[targets])
@@ -128,7 +137,11 @@ class Judge:
 
     def is_named(self, features: Features, targets: Tensor) -> Tensor:
         """For each image, whether the probe names its target."""
-        return self._probe(features["dino"]) == targets
+        return self._named(features["dino"], targets) == targets
+
+    def _named(self, dino: Tensor, targets: Tensor) -> Tensor:
+        """A leaf that an image can have together with its target is no rival of it."""
+        return self._probe(dino, self._companions[torch.searchsorted(self.leaves, targets)])
 
     def warnings(self, found: Mapping[str, float]) -> dict[str, str]:
         """The ways in which translators fail while a single score still looks good."""
@@ -136,11 +149,11 @@ class Judge:
         close = found.get("memorisation/close", 0)
         faults = {
             "ignores_source": (
-                _near_chance(match, len(self.sources)),
+                _near_chance(match, 1 / len(self.sources)),
                 f"the model ignores its input: {match:.0%} of translations match their source",
             ),
             "ignores_target": (
-                _near_chance(accuracy, len(self.leaves)),
+                _near_chance(accuracy, float((1 / (~self._companions).sum(1)).mean())),
                 f"the model ignores its target: {accuracy:.0%} of translations show it",
             ),
             "collapse": (
@@ -184,9 +197,9 @@ def share(truths: Tensor) -> float:
     return float(truths.double().mean())
 
 
-def _near_chance(score: float, choices: int) -> bool:
+def _near_chance(score: float, chance: float) -> bool:
     """Less than a tenth of the way from guessing to being always right."""
-    return score < (1 + 0.1 * (choices - 1)) / choices
+    return score < chance + 0.1 * (1 - chance)
 
 
 def _joined(rows: Sequence[Features]) -> Features:

@@ -84,8 +84,10 @@ class LinearProbe:
             optimizer.step()
             optimizer.zero_grad()
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return self._classes[self._logits(rows).argmax(1)]
+    def __call__(self, rows: Tensor, barred: Tensor | None = None) -> Tensor:
+        """The likeliest class of each row. `barred`: [rows, classes in order], true at those that it may not get."""
+        logits = self._logits(rows).detach()
+        return self._classes[(logits if barred is None else logits.masked_fill(barred, -torch.inf)).argmax(1)]
 
     def _logits(self, rows: Tensor) -> Tensor:
         return F.linear(rows / self._scale, self._weight, self._bias)

@@ -79,9 +79,9 @@ def test_a_lone_new_leaf_among_many_is_drawn_more_often(tmp_path):
 def test_new_categories_alone_join_the_runs_data_and_the_result_resumes(runs, tmp_path):
     checkpoint = (runs / "fast/checkpoint.safetensors").read_bytes()
     data = tiny.write_tree(tmp_path / "new", ["cat/bengal"])
-    whole = extender(runs / "fast", tmp_path / "whole", data).fit(steps=2, progress=False)
-    extender(runs / "fast", tmp_path / "parts", data).fit(steps=1, progress=False)
-    parts = extender(runs / "fast", tmp_path / "parts", data, resume=True).fit(steps=2, progress=False)
+    whole = extender(runs / "fast", tmp_path / "whole", data, seed=3).fit(steps=2, progress=False)
+    extender(runs / "fast", tmp_path / "parts", data, seed=3).fit(steps=1, progress=False)
+    parts = HITExtender(out=tmp_path / "parts", resume=True, device="cpu").fit(steps=2, progress=False)
     torch.testing.assert_close(parts.state_dict(), whole.state_dict(), atol=0, rtol=0)
     assert hitfast.HITTrainer(out=tmp_path / "whole", resume=True).tree == CategoryTree([*OLD, "cat/bengal"])
     assert (runs / "fast/checkpoint.safetensors").read_bytes() == checkpoint
@@ -93,6 +93,22 @@ def test_seen_photographs_under_finer_labels_replace_the_runs_data(runs, tmp_pat
     assert trainer.added == finer
 
 
+def test_a_resumed_extension_remembers_that_the_photographs_were_seen(runs, tmp_path):
+    extender(runs / "paper", tmp_path, seen=True).fit(steps=1, progress=False)
+    model = extender(runs / "paper", tmp_path, resume=True).fit(steps=2, progress=False)
+    assert torch.equal(gaussian(model, "dog"), gaussian(hitfast.load(runs / "paper"), "dog"))
+
+
+def test_settings_may_add_or_drop_state_and_the_rates_go_on_where_they_were(tmp_path):
+    old = tiny.trainer(tmp_path / "run", data=tiny.dataset(OLD), ema_rate=1, fidelity=0, lr=1e-3, lr_halving_steps=1)
+    before = old.fit(steps=3, progress=False)
+    trainer = extender(tmp_path / "run", tmp_path / "more", ema_rate=0.1, fidelity=0.5)
+    assert trainer.config.lr == 1e-3 / 4
+    torch.testing.assert_close(trainer.model().generator.state_dict(), before.generator.state_dict())
+    trainer.fit(steps=1, progress=False)
+    extender(tmp_path / "more", tmp_path / "most", tiny.dataset([*NEW, "fox"]), ema_rate=1, fidelity=0).step()
+
+
 def test_what_cannot_be_extended(runs, tmp_path):
     for arguments, options, message in [
         ((runs / "fast/model.safetensors", tmp_path), {}, "needs the discriminators"),
@@ -100,6 +116,8 @@ def test_what_cannot_be_extended(runs, tmp_path):
         ((runs / "fast", tmp_path, tiny.dataset(NEW[2:])), {}, "lacks bird"),
         ((runs / "fast", tmp_path, runs / "data"), {}, "no category that"),
         ((runs / "fast", tmp_path), {"backbone": "none"}, "keeps its backbone"),
+        ((runs / "fast", tmp_path), {"width": 16}, "one of width changes"),
+        ((None, runs / "fast"), {"resume": True}, "not an extension"),
     ]:
         with pytest.raises(InputError, match=message):
             extender(*arguments, **options)
