@@ -10,7 +10,7 @@ namespace {
 Extent extent_of(const Tensor& image) {
   int64_t span = 0;
   for (int axis = 1; axis < 4; ++axis) span += image.size[axis] * image.stride[axis];
-  require(span > 0 && span <= INT_MAX && image.size[2] * image.size[3] <= INT_MAX, "an image is too large");
+  require(span <= INT_MAX && image.size[2] * image.size[3] <= INT_MAX, "an image is too large");
   return {int(image.size[1]), int(image.size[2]), int(image.size[3])};
 }
 

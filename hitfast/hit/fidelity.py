@@ -20,8 +20,9 @@ class StructureGain(nn.Module):
     steps: Tensor
     fidelity: Tensor
 
-    def __init__(self, fidelity: float, device: torch.device) -> None:
+    def __init__(self, fidelity: float, device: torch.device, batches_a_step: int = 1) -> None:
         super().__init__()
+        self._share = 1 / batches_a_step
         self.register_buffer("log_gain", torch.zeros((), device=device))
         self.register_buffer("steps", torch.zeros((), device=device))
         self.register_buffer("fidelity", torch.tensor(float(fidelity), device=device), persistent=False)
@@ -29,5 +30,5 @@ class StructureGain(nn.Module):
     @torch.no_grad()
     def forward(self, correlation: Tensor) -> Tensor:
         """Take note of this batch's correlation, and return the factor."""
-        shortfall = (self.fidelity - correlation).nan_to_num(0) * (self.steps.add_(1) > _FREE_STEPS)
-        return self.log_gain.add_(shortfall, alpha=_RATE).clamp_(0, math.log(_MOST_GAIN)).exp()
+        shortfall = (self.fidelity - correlation).nan_to_num(0) * (self.steps.add_(self._share) > _FREE_STEPS)
+        return self.log_gain.add_(shortfall, alpha=_RATE * self._share).clamp_(0, math.log(_MOST_GAIN)).exp()

@@ -48,7 +48,7 @@ class Step:
             self._average = self.state["average"] = Average(self.result, config.ema_rate)
         self._gain = None
         if config.fidelity:
-            self._gain = self.state["structure_gain"] = StructureGain(config.fidelity, model.device)
+            self._gain = self.state["structure_gain"] = StructureGain(config.fidelity, model.device, config.accumulate)
         self.objective = Objective(model, critics, hierarchy, backbone, rng, compiler)
 
     def __call__(self, images: Tensor, leaves: Tensor, with_r1: bool) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import runs_eagerly
 from hitfast.ops.launch import is_capturing, on_gpu
 from hitfast.ops.norm_reference import is_channels_last
+from hitfast.ops.saving import awaited
 
 Sizes = int | Sequence[int]
 
@@ -61,14 +62,15 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), stride, padding, needed = ctx.saved_tensors, ctx.stride, ctx.padding, ctx.needs_input_grad
+        (x, weight), stride, padding, needed = ctx.saved_tensors, ctx.stride, ctx.padding, awaited(ctx, 2)
         if not (torch.is_grad_enabled() and needed[0]):
             return *conv2d_gradients(grad, x, weight, stride, padding, needed), None, None
         # PyTorch's own second derivative takes the weight's gradient as a convolution with an image-sized kernel,
         # which is up to 60 times slower than the ordinary gradient of this transposed convolution.
         spare = [(x.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) % stride[i] for i in range(2)]
-        of_x = F.conv_transpose2d(grad, weight, None, stride, padding, spare)
-        return of_x, conv2d_gradients(grad, x, weight, stride, padding, (False, True))[1], None, None
+        with torch.autocast(x.device.type, enabled=False):
+            of_x = F.conv_transpose2d(grad, weight, None, stride, padding, spare)
+        return of_x, conv2d_gradients(grad, x, weight, stride, padding, (False, needed[1]))[1], None, None
 
 
 @cache

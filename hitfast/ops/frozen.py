@@ -19,7 +19,8 @@ from hitfast.ops.selfcheck import Sample
 def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], residual: Tensor | None = None) -> Tensor:
     """`relu(conv(x) + bias + residual)` for an odd kernel, zero-padded. cuDNN does all of it in the convolution."""
     padding = [side // 2 for side in weight.shape[2:]]
-    if x.is_cuda and torch.backends.cudnn.enabled and x.dtype in KERNEL_DTYPES and runs_eagerly(x):
+    by_cudnn = x.is_cuda and torch.backends.cudnn.enabled and x.dtype == weight.dtype and x.dtype in KERNEL_DTYPES
+    if by_cudnn and runs_eagerly(x) and not torch.are_deterministic_algorithms_enabled():
         return _ConvRelu.apply(x, residual, weight, bias, stride, padding)
     y = F.conv2d(x, weight, bias, stride, padding)
     return (y if residual is None else y.add_(residual)).relu_()
@@ -29,10 +30,12 @@ class _ConvRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, *geometry: Any) -> Tensor:
         stride, padding = ctx.geometry = geometry
-        if residual is None:
-            y = torch.cudnn_convolution_relu(x, weight, bias, stride, padding, (1, 1), 1)
-        else:
-            y = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, stride, padding, (1, 1), 1)
+        addend = residual
+        if addend is None:  # cudnn_convolution_relu would add zero times unwritten memory, which may hold a NaN
+            shape = x.shape[0], weight.shape[0], *((x.shape[2 + i] - 1) // stride[i] + 1 for i in range(2))
+            addend = x if x.shape == shape else x.new_zeros(shape[:1] + shape[2:] + shape[1:2]).permute(0, 3, 1, 2)
+        share = float(residual is not None)
+        y = torch.cudnn_convolution_add_relu(x, weight, addend, share, bias, stride, padding, (1, 1), 1)
         ctx.save_for_backward(x, weight, y)
         return y
 

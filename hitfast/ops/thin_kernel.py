@@ -16,6 +16,7 @@ from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import Op
 from hitfast.ops.launch import launch, on_gpu
 from hitfast.ops.library import define_operator
+from hitfast.ops.saving import awaited
 from hitfast.ops.selfcheck import Sample
 
 _THIN, _WIDE, _WEIGHT = range(3)
@@ -90,7 +91,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs = [which for which in range(3) if which != ctx.which]
     gradients = [
         factor(*factors[:which], *factors[which + 1 :], which, factors[which].shape, *ctx.geometry) if needed else None
-        for which, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        for which, needed in zip(inputs, awaited(ctx, 2), strict=True)
     ]
     return *gradients, None, None, None, None
 

@@ -47,6 +47,11 @@ class PackedUpsample(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.autocast(grad.device.type, enabled=False):  # the caller's need not be the forward pass's
+            return PackedUpsample._gradients(ctx, grad)
+
+    @staticmethod
+    def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, taps, edges, lines), needed = ctx.saved_tensors, ctx.needs_input_grad[:2]
         if not OPS["upsample_conv2d"].use_backward_kernel(grad):
             return *reference_gradients(ctx.plain, (x, weight), needed, grad), None, None

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hitfast import ops
 from hitfast.ops.convolution import conv2d
 from tests.ops import operator_contract as contract
 
@@ -27,3 +28,15 @@ def test_a_gradient_penalty_equals_pytorchs(kernel_device, side, stride, padding
 def test_both_gradients_arrive_in_a_graph():
     with torch.backends.cudnn.flags(True, deterministic=True):
         contract.assert_replays_in_a_graph(partial(conv2d, padding=1), draw("cuda", 3, torch.bfloat16))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("call", [conv2d, partial(ops.upsample_conv2d, padding_mode="reflect")], ids=["conv", "up"])
+def test_a_float32_island_stays_so_in_a_backward_under_autocast(kernel_device, call, create_graph):
+    inputs = contract.leaves([x.to(memory_format=torch.channels_last) for x in draw(kernel_device, 5, torch.float32)])
+    y = call(*inputs)
+    with ops.strict(False), torch.backends.cudnn.flags(True, allow_tf32=False):
+        expected = torch.autograd.grad(y, inputs, y.detach(), retain_graph=True)
+        with torch.autocast(kernel_device.type, torch.bfloat16):
+            found = torch.autograd.grad(y, inputs, y.detach(), create_graph=create_graph)
+    contract.assert_close(found, expected, slack=100 if y.is_cuda else 10)

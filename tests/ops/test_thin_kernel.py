@@ -73,3 +73,9 @@ def test_second_and_batched_derivatives(kernel_device, side, stride, channels):
 def test_torch_features(kernel_device):
     inputs = draw(4, 3, 8, (6, 8), kernel_device)
     contract.assert_same_under_torch_features(partial(ops.conv2d_act, stride=2, padding=1), inputs)
+
+
+def test_expanded_gradient(kernel_device):
+    contract.assert_matches_float64(
+        lambda *inputs: ops.thin_conv2d(*inputs).sum(), draw(7, 8, 3, (8, 8), kernel_device), 3
+    )
