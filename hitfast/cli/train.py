@@ -24,16 +24,20 @@ def train(
     backbone: Backbone = None,
     config: Annotated[Path | None, Option(help="A TOML or JSON file of settings. Options take precedence.")] = None,
     score_every: Annotated[
-        float | None, Option(metavar="SECONDS", help="Score the model this often, and keep the best one.")
+        float | None, Option(metavar="SECONDS", help="Score the model this often, and keep the best one. 0 is never.")
     ] = None,
     dino: Dino = None,
     device: Device = None,
     compile: Annotated[
-        bool, Option("--compile/--no-compile", help="Run torch.compile on the networks, in place of overlapping ops.")
-    ] = False,
-    loader: Annotated[str, Option(help="dali or pillow. auto is DALI for a GPU, if it is installed.")] = "auto",
-    stream: Annotated[bool, Option("--stream", help="Keep no images on the device, even if they fit.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+        bool | None, Option("--compile/--no-compile", help="Run torch.compile on the networks. Off by default.")
+    ] = None,
+    loader: Annotated[
+        str | None, Option(help="dali, pillow, or auto: DALI for a GPU, if it is installed.", show_default="auto")
+    ] = None,
+    stream: Annotated[
+        bool | None, Option("--stream/--no-stream", help="Keep no images on the device, even if they fit.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, with its options.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> None:
     """Train a model on a tree of folders, such as cat/siamese/ and dog/samoyed/."""
@@ -75,7 +79,8 @@ def train(
     )
     console.print(f"Sample sheets go to {printable(trainer.run.samples)}")
     callbacks = []
-    if score_every is not None:
+    dino = trainer.option("dino", str(Path(dino).resolve()) if dino and Path(dino).is_dir() else dino, None)
+    if score_every := trainer.option("score_every", score_every, None):
         from hitfast.hit.scoring import Scoring  # timm takes seconds to import
 
         callbacks.append(Scoring(trainer, score_every, dino=dino) if dino else Scoring(trainer, score_every))

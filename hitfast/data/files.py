@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hitfast.errors import InputError, printable
 
-# HEIC is listed although Pillow needs a plug-in for it: a photograph that cannot be read is named, not passed over.
+# HEIC is listed even without its plug-in: a photograph that cannot be read is named, not passed over.
 IMAGE_SUFFIX = r"\.(?:jpe?g|jpe|jfif|mpo|png|webp|avif|hei[cf]|bmp|gif|tiff?|p[pg]m|jp2)"
 IMAGE_NAME = re.compile(f".*{IMAGE_SUFFIX}", re.I | re.S)
 RUN_MARKER = ".hitfast-run"  # a run folder may lie among the photographs, and its sample sheets are not a category

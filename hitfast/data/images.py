@@ -5,6 +5,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +63,8 @@ class _PixelLimit:
 
 
 _pixel_limit = _PixelLimit()
+if _READS_HEIC := bool(find_spec("pillow_heif")):
+    import_module("pillow_heif").register_heif_opener()
 
 
 def decode(source: ImageLike, *, at_least: int | None = None, value_range: ValueRange | None = None) -> Decoded:
@@ -95,6 +99,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
             yield file
     except UnidentifiedImageError as error:
         cause = "it is not an image in a format that Pillow knows" if Path(path).stat().st_size else "it is empty"
+        if not _READS_HEIC and Path(path).suffix.lower() in (".heic", ".heif"):
+            cause = "HEIC needs a plug-in; run pip install pillow-heif"
         raise InputError(f"cannot read {path}: {cause}") from error
     except Image.DecompressionBombError as error:
         raise InputError(f"cannot read {path}: it is {too_large}") from error

@@ -9,7 +9,8 @@ from hitfast.data.files import Findings, image_folders
 from hitfast.data.tree import Category, as_category
 from hitfast.errors import InputError, listed
 
-HELD_OUT_BY_SPLIT = {"train": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
+_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
+HELD_OUT_BY_SPLIT = {"train": False, "training": False} | dict.fromkeys(_HELD_OUT, True)
 _DOMAIN_FOLDER = re.compile(f"({'|'.join(HELD_OUT_BY_SPLIT)})[ _-]?([a-z])", re.I)
 _IMAGES, _MASKS = "images", "masks"
 
@@ -47,7 +48,7 @@ def _split_above(folders: set[Category]) -> Places | None:
     """`train/cat` or `trainA`, also inside the lone folder that unpacking an archive leaves."""
     top = {folder[0] for folder in folders if folder}
     domains = {name: match for name in top if (match := _DOMAIN_FOLDER.fullmatch(name))}
-    if sum(match[1].lower() == "train" for match in domains.values()) > 1:
+    if sum(not HELD_OUT_BY_SPLIT[match[1].lower()] for match in domains.values()) > 1:
         return {
             folder: ((match[2].upper(), *folder[1:]), HELD_OUT_BY_SPLIT[match[1].lower()])
             for folder in folders
@@ -65,7 +66,8 @@ def _split_above(folders: set[Category]) -> Places | None:
 def _split_below(folders: set[Category]) -> Places | None:
     """`cat/train` beside `cat/test`, in every category."""
     named = {folder: folder[-1].lower() for folder in folders if folder}
-    if "train" in named.values() and set(named.values()) <= HELD_OUT_BY_SPLIT.keys():
+    sides = {HELD_OUT_BY_SPLIT.get(name) for name in named.values()}
+    if False in sides and None not in sides:
         return {folder: (folder[:-1], HELD_OUT_BY_SPLIT[name]) for folder, name in named.items()}
     return None
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from charset_normalizer import from_bytes
 
 from hitfast.data.files import IMAGE_NAME, IMAGE_SUFFIX, Findings
 from hitfast.data.layouts import HELD_OUT_BY_SPLIT, Entry
-from hitfast.data.tree import as_category
+from hitfast.data.tree import Category, as_category
 from hitfast.errors import InputError, listed
 
 MAX_BYTES = 2**30
@@ -23,7 +24,8 @@ _LIST_LINE = re.compile(f"[\"']?(.*?{IMAGE_SUFFIX})[\"']?\\s+[\"']?(.*?)[\"']?",
 _PATH_TITLE = re.compile(r"(image|img|photo|file)s?(file)?(path|name)?|(relative|full)?path")
 _CATEGORY_TITLE = re.compile(r"(category|categories|label|class|classes|domain)s?(path|name)?")
 _SPLIT_TITLE = re.compile(r"split|set|subset|partition")
-_SPLIT_NAMES = HELD_OUT_BY_SPLIT | {"training": False, "testing": True, "": False}
+_NO_VALUE = re.compile(r"#?N/A|#[A-Z/0]+[!?]", re.I)  # a spreadsheet's error values
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -37,7 +39,7 @@ class _Columns(NamedTuple):
 
 def list_manifest(file: Path, findings: Findings) -> list[Entry]:
     """An entry for each image and each of its categories. Paths are relative to the file's folder."""
-    rows = _read_rows(file)
+    rows, is_unicode = _read_rows(file)
     first = next((i for i, (_, cells) in enumerate(rows) if _is_record(cells)), None)
     if first is None:
         raise InputError(
@@ -51,12 +53,10 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
         if cells == titles or (cells[0].startswith("#") and not _is_record(cells)):
             continue
         path, labels, split = (cells[i] if i is not None and i < len(cells) else "" for i in columns)
-        categories = [
-            as_category([name.strip() for name in re.split(r"[/\\]", one)]) for one in re.split("[;|]", labels)
-        ]
+        categories = _categories(labels)
         if "\n" in path + labels or "\r" in path + labels:
             raise InputError(f"line {line} of {file} ends a name that spans lines; is a quote left open above it?")
-        if not path or not any(categories):
+        if not path or not categories:
             lack = f"gives no category for {path}" if path else "names no image"
             findings.problems.append(f"Skipped: line {line} of {file} {lack}")
             continue
@@ -64,10 +64,14 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
             raise InputError(f"line {line} of {file} has more cells than the lines above it; quote a cell with a comma")
         if re.fullmatch(r"[-+.\d]+(\s+[-+.\d]+)+", labels):
             raise InputError(f"line {line} of {file} has several numbers as its label; give one category a line")
-        if (held_out := _SPLIT_NAMES.get(split.lower())) is None:
+        if (held_out := HELD_OUT_BY_SPLIT.get(split.lower() or "train")) is None:
             raise InputError(f"line {line} of {file} has the split {split!r}; use train, val or test")
-        path = os.path.normpath(os.path.join(folder, os.path.expanduser(path.replace("\\", "/"))))  # noqa: PTH111, PTH118
-        entries += [Entry(path, category, held_out) for category in categories if category]
+        entries += [Entry(_located(path, folder), category, held_out) for category in categories]
+    if not is_unicode and (names := sorted({n for entry in entries for n in entry.category if not n.isascii()})):
+        findings.problems.append(
+            f"{file} does not state its encoding, and is read as Windows-1252; if {listed(names, 5)} is misspelled, "
+            "save it as CSV UTF-8"
+        )
     if entries and not any(os.path.lexists(entry.path) for entry in entries):
         raise InputError(
             f"none of the images in {file} exists, such as {entries[0].path}; paths start from that file's folder"
@@ -75,20 +79,35 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
     return sorted(set(entries), key=lambda entry: (entry.category, entry.path, entry.held_out))
 
 
-def _read_rows(file: Path) -> list[Row]:
+def _categories(cell: str) -> list[Category]:
+    labels = [label for label in map(str.strip, re.split("[;|]", cell)) if not _NO_VALUE.fullmatch(label)]
+    paths = ([name for name in map(str.strip, re.split(r"[/\\]", label)) if name != "."] for label in labels)
+    return [category for category in map(as_category, paths) if category]
+
+
+def _located(path: str, folder: str) -> str:
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path.replace("\\", "/"))))  # noqa: PTH111, PTH118
+
+
+def _read_rows(file: Path) -> tuple[list[Row], bool]:
+    """Also whether the text is Unicode. Other bytes fit many code pages."""
     if IMAGE_NAME.fullmatch(file.name):
         raise InputError(f"{file} is one image; give a folder with one subfolder for each category")
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is over the limit of {MAX_BYTES >> 30} GiB for a manifest; is it an archive?")
-    decoded = from_bytes(file.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if decoded is None:
+    # Every valid reading, and the first of them: the library's own choice can prefer garbled text.
+    readings = from_bytes(file.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not readings:
         raise InputError(f"{file} is not text in a known encoding; unpack an archive, or save a table as CSV UTF-8")
-    lines = io.StringIO(str(decoded), newline="").readlines()
+    text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
+    lines = io.StringIO(str(text), newline="").readlines()
 
-    def records(separator: str) -> int:
-        return sum(_is_record(cells) for _, cells in islice(_split(file, lines, separator), _PROBED_LINES))
+    def fit(separator: str) -> tuple[int, int]:
+        records = [cells for _, cells in islice(_split(file, lines, separator), _PROBED_LINES) if _is_record(cells)]
+        images = (cell for cells in records for cell in cells if IMAGE_NAME.fullmatch(cell))
+        return sum(os.path.lexists(_located(image, str(file.parent))) for image in images), len(records)
 
-    return list(_split(file, lines, max(_SEPARATORS, key=records)))
+    return list(_split(file, lines, max(_SEPARATORS, key=fit))), text.encoding != "cp1252"
 
 
 def _split(file: Path, lines: list[str], separator: str) -> Iterator[Row]:

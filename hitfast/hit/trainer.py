@@ -17,25 +17,24 @@ from hitfast.data.decoder import read_squares
 from hitfast.data.files import Findings
 from hitfast.data.images import from_pixels, to_images
 from hitfast.errors import InputError
-from hitfast.gan.backbone import Backbone, load_backbone, load_resnet
-from hitfast.hit.config import NO_BACKBONE, HITConfig, configure
+from hitfast.gan.backbone import load_resnet
+from hitfast.gan.trainer import GANTrainer
+from hitfast.hit.config import HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics
 from hitfast.hit.recogniser import Recogniser
 from hitfast.hit.step import Step
 from hitfast.training import resuming
-from hitfast.training.config import read_settings
 from hitfast.training.devices import placed
 from hitfast.training.sheets import contact_sheet
-from hitfast.training.trainer import Trainer
 
 _SHEET_ROWS = 6
 _SHEET_BRANCHES = 3
 _SHEET_LEAVES = 8
 
 
-class HITTrainer(Trainer[HITConfig, HIT]):
+class HITTrainer(GANTrainer[HITConfig, HIT]):
     """Trains a model that translates among the categories of a tree.
 
     Args:
@@ -47,7 +46,7 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         compile: run `torch.compile` on the networks, in place of overlapping their ops on a GPU.
         loader: "dali" or "pillow". By default DALI decodes for a GPU if it is installed.
         stream: decode each batch as it is drawn, even if the set would fit on the device.
-        resume: continue the run in `out`, with its settings.
+        resume: continue the run in `out`, with its settings and its `compile`, `loader` and `stream`.
         overwrite: replace the run in `out`.
         **settings: `recipe`, `size`, `batch_size`, `seed`, `backbone` or any other field of `HITConfig`.
             They take precedence over `config`. None means the default.
@@ -61,33 +60,22 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         config: str | os.PathLike[str] | None = None,
         device: str | torch.device | None = None,
         compile: bool | None = None,
-        loader: str = "auto",
-        stream: bool = False,
+        loader: str | None = None,
+        stream: bool | None = None,
         resume: bool = False,
         overwrite: bool = False,
         **settings: Any,
     ) -> None:
-        given = read_settings(Path(config).expanduser()) if config else {}
-        if settings.get("recipe") not in (None, given.get("recipe")) and "recipe" in given:
-            raise InputError(
-                f"{config} holds settings of the recipe {given['recipe']!r}, not of {settings['recipe']!r}"
-            )
-        given |= {name: value for name, value in settings.items() if value is not None}
-        if isinstance(source := given.get("backbone"), str | os.PathLike):
-            local = Path(source).expanduser()  # stored in full, so that the run resumes from any folder
-            given["backbone"] = str(local.resolve() if source != NO_BACKBONE and local.exists() else source)
-        # A resumed run may find its backbone elsewhere; that it is the same one is checked by its weights.
-        self._moved_backbone = (
-            given.pop("backbone") if resume and given.get("backbone", NO_BACKBONE) != NO_BACKBONE else None
+        super().__init__(
+            out, config, settings, configure, device=device, compile=compile, resume=resume, overwrite=overwrite
         )
-        super().__init__(out, given, configure, device=device, compile=compile, resume=resume, overwrite=overwrite)
 
         if data is None and self._resumed:
             data = self._resumed["data"]
         if data is None:
             raise InputError("give the data to train on: a folder with one subfolder for each category")
         with self._memory_remedy():
-            self._read_data(data, loader, stream)
+            self._read_data(data, self.option("loader", loader, "auto"), self.option("stream", stream, False))
             self._build()
         paths = [str(path.resolve() if path.is_dir() else path) for path in data_paths(data)]
         facts = {"data": paths[0] if len(paths) == 1 else paths or None, "leaves": self.tree.leaf_paths}
@@ -126,21 +114,11 @@ class HITTrainer(Trainer[HITConfig, HIT]):
         """By node, a factor on how often it is drawn, as a source and as a target."""
         return None
 
-    def _load_backbone(self) -> Backbone | None:
-        source = self._moved_backbone or self.config.backbone
-        backbone = None if source == NO_BACKBONE else load_backbone(source)
-        self._backbone_digest = backbone.digest if backbone else None
-        if self._resumed and self._resumed["backbone_digest"] != self._backbone_digest:
-            raise InputError(
-                f"a resumed run keeps its backbone, and {source!r} is not {self.config.backbone!r} as it was"
-            )
-        return backbone
-
     def _build(self) -> None:
         config, device = self.config, self.device
         hierarchy = Hierarchy(self.tree, self._emphasis()).to(device)
         with self._seeded():
-            backbone = self._load_backbone()
+            backbone = self._load_backbone(config.backbone)
             self._trained = placed(HIT(config, self.tree), device)
             self._critics = placed(Critics(config, hierarchy, backbone), device)
         if config.gaussian_fit_steps:

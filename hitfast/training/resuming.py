@@ -2,14 +2,34 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hitfast.errors import InputError, listed, printable
 from hitfast.training import storage
 from hitfast.training.run_folder import RunFolder
 
 _FREE_SETTINGS = ("batch_size", "accumulate")  # another machine may need others
+_ROUNDING_SECONDS = 1e-6
 _log = logging.getLogger(__name__)
+
+
+class Goal(NamedTuple):
+    """Where a call to `fit` ends, in the whole run's training time and steps. The first reached counts."""
+
+    seconds: float | None
+    steps: int | None
+
+    def left(self, spent: float) -> tuple[float | None, int | None]:
+        """As the arguments `minutes` and `steps`."""
+        return None if self.seconds is None else (self.seconds - spent) / 60, self.steps
+
+
+def unmet_goal(position: Mapping[str, Any]) -> Goal | None:
+    if not position.get("goal"):
+        return None
+    goal = Goal(*position["goal"])
+    out_of_time = goal.seconds is not None and position["seconds"] > goal.seconds - _ROUNDING_SECONDS
+    return None if out_of_time or (goal.steps is not None and position["step"] >= goal.steps) else goal
 
 
 def read_description(run: RunFolder) -> storage.Header:

@@ -15,6 +15,7 @@ from hitfast.errors import InputError
 from hitfast.training import storage
 
 MODEL_FILE = "model.safetensors"
+PLOTS = ("gaussians", "divergences", "losses", "levels")
 
 
 class RunFolder:
@@ -38,7 +39,7 @@ class RunFolder:
         if not self.path.is_dir():
             raise InputError(f"{self.path} is a file; the run needs a new or empty folder")
         if (self.path / RUN_MARKER).exists():
-            if not overwrite and (self.checkpoint.exists() or self.model.exists()):
+            if not overwrite and any(file.exists() for file in (self.checkpoint, self.model, self.best)):
                 raise InputError(f"{self.path} already holds a run; continue it with --resume, or pass --overwrite")
         elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise InputError(f"{self.path} holds files that are not a hitfast run; choose a new or empty folder")
@@ -58,7 +59,7 @@ class RunFolder:
         """Before the first write. A new run removes the files of an earlier one, and no others."""
         if self._is_new:
             earlier = [*self.path.glob("events.out.tfevents.*"), *self.samples.glob("step-*.png")]
-            plots = [self.path / "plots" / f"{name}.png" for name in ("gaussians", "divergences", "losses", "levels")]
+            plots = [self.path / "plots" / f"{name}.png" for name in PLOTS]
             for file in (self.checkpoint, self.model, self.best, self.log, *earlier, *plots):
                 file.unlink(missing_ok=True)
         if not self.log.exists():

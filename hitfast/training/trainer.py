@@ -32,14 +32,15 @@ from hitfast.training.run_folder import Log, RunFolder
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 ModelT = TypeVar("ModelT", bound=nn.Module)
+T = TypeVar("T")
 Callback = Callable[[Status], object]
 
-DEFAULT_MINUTES = 5.0
 _REPORT_SECONDS = 0.5
 _FIRST_SHEET_SECONDS = 15
 _LONGEST_SHEET_SECONDS = 1800
 _CHECKPOINT_SECONDS = 120
 _MOST_SKIPPED = 20
+_MOST_SKIPPED_AT_THE_END = 2
 
 
 class _Part(NamedTuple):
@@ -57,6 +58,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     """
 
     batches: Batches
+    default_minutes = 5.0
 
     def __init__(
         self,
@@ -83,14 +85,17 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             stored = {"held_out": HELD_OUT_SHARE}
         self.config = configure({**stored, **settings}, self.device.type)
         self.dtype = choose_dtype(self.config.precision, self.device)
-        self.compiler = Compiler(bool(compile))
+        self._options: dict[str, Any] = dict(self._resumed.get("options", {})) if self._resumed else {}
+        self.compiler = Compiler(self.option("compile", compile, False))
         self.rng = torch.Generator(self.device).manual_seed(self.config.seed)
         self.state = nn.ModuleDict()
         self.steps = 0
         self.seconds = 0.0
         self._losses: dict[str, Tensor] = {}
         self._log: Log | None = None
-        self._stopping, self._skipping = False, False
+        self._stopping, self._skipped = False, 0
+        self._goal: resuming.Goal | None = None
+        self._unmet_goal: resuming.Goal | None = None
         self._drop_graphs()
         self.world.before_leaving(self._drop_graphs)
 
@@ -113,6 +118,12 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     @abstractmethod
     def _save_model(self, path: Path) -> None: ...
 
+    def option(self, name: str, given: T | None, default: T) -> T:
+        """A choice that is no setting of the model. A resumed run keeps its last. Call before `fit`."""
+        if given is not None:
+            self._options[name] = given
+        return self._options.get(name, default)
+
     def step(self) -> dict[str, Tensor]:
         """One update. Returns the latest value of each loss, without waiting for the device."""
         self._advance()
@@ -127,7 +138,10 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
     ) -> ModelT:
-        """Train, save, and return the model. With no limit given, trains for five minutes.
+        """Train, save, and return the model.
+
+        With no limit given, a resumed run goes on to the limit that it was stopped short of. Any other trains for
+        five minutes.
 
         Args:
             minutes: training time for this call, not counting start-up and saving.
@@ -137,8 +151,11 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             progress: show a bar.
         """
         check_limits(minutes, steps)
-        budget = 60 * minutes if minutes is not None else 60 * DEFAULT_MINUTES if steps is None else math.inf
-        self._stopping = False
+        if minutes is None and steps is None:
+            minutes, steps = self._unmet_goal.left(self.seconds) if self._unmet_goal else (self.default_minutes, None)
+        budget = math.inf if minutes is None else 60 * minutes
+        self._goal = resuming.Goal(None if minutes is None else self.seconds + budget, steps)
+        self._stopping, self._unmet_goal = False, None
         with deferred_interrupts() as interrupted, self.world.together(), ExitStack() as held:
             self.world.from_leader(lambda: held.enter_context(self.run.writing()))
             first_step, statuses = self.steps, self._train(budget, math.inf if steps is None else steps, interrupted)
@@ -150,6 +167,8 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
                 self._follow(chain([first], statuses), bar, callbacks)
             for _ in statuses:  # the other processes only train
                 pass
+            if self.steps > first_step and self._skipped >= _MOST_SKIPPED_AT_THE_END:
+                raise self._diverged()
             if self.steps and self.world.leads:
                 self.save()
                 self.run.save_sheet(self.sample_sheet(), self.steps)
@@ -161,7 +180,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         """Write the checkpoint and the model. `fit` does so by itself."""
         if not self.world.leads:
             return
-        position = {"step": self.steps, "seconds": self.seconds}
+        position = {"step": self.steps, "seconds": self.seconds, "goal": self._goal or self._unmet_goal}
         tensors = self.state.state_dict() | {f"rng.{self.device.type}": self.rng.get_state()}
         with self.run.writing():
             self.run.begin()
@@ -204,7 +223,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
             bar.show(status)
             speed = {name: getattr(status, name) for name in ("seconds", "images_per_second", "data_wait")}
             self.record(speed | status.losses)
-            if self.seconds >= next_save and not self._skipping:  # the last good checkpoint outlives a divergence
+            if self.seconds >= next_save and not self._skipped:  # the last good checkpoint outlives a divergence
                 self.save()
                 next_save = self.seconds + _CHECKPOINT_SECONDS
             try:
@@ -214,9 +233,10 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
                 for callback in callbacks:
                     callback(status)
             except StopIteration:
-                self._stopping = True
+                self._stopping, self._goal = True, None
             except Exception:
-                self.save()  # a fault outside the step should not cost the steps since the last checkpoint
+                if self._skipped < _MOST_SKIPPED_AT_THE_END:
+                    self.save()  # a fault outside the step should not cost the steps since the last checkpoint
                 raise
 
     def _parts_of_next_step(self) -> list[_Part]:
@@ -261,15 +281,17 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     def _read_losses(self) -> dict[str, float]:
         skipped = torch.stack([optimizer.skipped for optimizer in self._optimizers()]).max()
         *values, most_skipped = torch.stack([*self._losses.values(), skipped]).tolist()
-        losses = dict(zip(self._losses, values, strict=True))
-        self._skipping = most_skipped > 0
-        if most_skipped >= _MOST_SKIPPED:
-            culprits = listed([name for name, value in losses.items() if not math.isfinite(value)]) or "none"
-            raise TrainingDiverged(
-                f"the gradients were not finite for {most_skipped:.0f} steps up to step {self.steps} (non-finite "
-                f"losses: {culprits}); any earlier checkpoint is kept; try a lower lr"
-            )
-        return losses
+        self._skipped = int(most_skipped)
+        if self._skipped >= _MOST_SKIPPED:
+            raise self._diverged()
+        return dict(zip(self._losses, values, strict=True))
+
+    def _diverged(self) -> TrainingDiverged:
+        culprits = listed([name for name, loss in self._losses.items() if not loss.isfinite()]) or "none"
+        return TrainingDiverged(
+            f"the gradients were not finite for {self._skipped} steps up to step {self.steps} (non-finite losses: "
+            f"{culprits}); any earlier checkpoint is kept; try a lower lr"
+        )
 
     def _optimizers(self) -> list[Adam]:
         return [module for module in self.state.values() if isinstance(module, Adam)]
@@ -285,16 +307,16 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         """Restore the checkpoint, or claim the folder. Called last, so that a bad argument costs no earlier run."""
         settings = dataclasses.asdict(self.config)
         self.world.require_same(settings=settings, categories=facts.get("leaves"))
-        description = {**facts, "processes": self.world.size, "settings": settings}
-        self.steps, self.seconds = self.world.from_leader(lambda: self._open_run(description))
+        description = {**facts, "processes": self.world.size, "options": self._options, "settings": settings}
+        self.steps, self.seconds, self._unmet_goal = self.world.from_leader(lambda: self._open_run(description))
         self.world.copy_leaders(self.state.state_dict().values())
         for optimizer in self._optimizers():
             optimizer.pool = GradientPool(self.world, self.config.accumulate)
 
-    def _open_run(self, description: Mapping[str, Any]) -> tuple[int, float]:
+    def _open_run(self, description: Mapping[str, Any]) -> tuple[int, float, resuming.Goal | None]:
         if not self._resumed:
             self.run.reserve(description)
-            return self.steps, self.seconds
+            return self.steps, self.seconds, None
         position, tensors = storage.read_tensors(self.run.checkpoint, "checkpoint")
         if (random_state := tensors.get(f"rng.{self.device.type}")) is not None:
             self.rng.set_state(random_state)
@@ -303,7 +325,7 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         storage.restore(self.state, {k: v for k, v in tensors.items() if not k.startswith("rng.")}, self.run.checkpoint)
         resuming.report_changes(self._resumed, description)
         self.run.revise({**self._resumed, **description})
-        return position["step"], position["seconds"]
+        return position["step"], position["seconds"], resuming.unmet_goal(position)
 
 
 def check_limits(minutes: float | None, steps: int | None) -> None:

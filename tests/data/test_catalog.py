@@ -61,6 +61,7 @@ def test_folders_that_all_link_to_each_other_are_refused(tmp_path):
         ("train_a train_b val_a", "A B", "A"),
         ("a/train a/test b/x/train", "a b/x", "a"),
         ("train/a/images train/a/masks train/b test/a/images", "a b", "a"),
+        ("training/a training/b testing/a eval/b", "a b", "a b"),
         ("train bus", "bus train", ""),
         ("trains cars", "cars trains", ""),
         ("rail/train rail/tram road/bus", "rail/train rail/tram road/bus", ""),

@@ -104,3 +104,17 @@ def test_a_large_file_of_any_format_is_reduced_as_it_is_read(tmp_path, monkeypat
     image, full_size = decode(tmp_path / "a.png", at_least=25)
     assert (image.size, full_size) == ((150, 100), (600, 400))
     assert decode(tmp_path / "a.png").image.size == (600, 400)
+
+
+def test_heic_is_read_upright_or_its_plug_in_is_named(tmp_path, monkeypatch):
+    (tmp_path / "other.heic").write_bytes(bytes(100))
+    monkeypatch.setattr("hitfast.data.images._READS_HEIC", False)
+    with pytest.raises(InputError, match="pip install pillow-heif"):
+        decode(tmp_path / "other.heic")
+    pytest.importorskip("pillow_heif")
+    upright, exif = picture(size=(64, 128)), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.heic", exif=exif.tobytes(), quality=95)
+    image, full_size = decode(tmp_path / "a.heic", at_least=32)
+    assert full_size == (64, 128)
+    assert distance(image, upright) < 4

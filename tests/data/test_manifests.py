@@ -28,7 +28,14 @@ def read(tmp_path):
 @pytest.mark.parametrize(("separator", "newline"), [(",", "\n"), (";", "\r\n"), ("\t", "\r"), (" ", "\r\n")])
 def test_however_it_was_saved(read, caplog, encoding, separator, newline):
     assert read(CLEAN.replace(",", separator).replace("\n", newline), encoding) == EXPECTED
-    assert not caplog.text
+    assert "Windows-1252; if café is" in caplog.text if encoding == "cp1252" else not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("labels", [("犬", "猫"), ("狗", "猫"), ("©§", "кот")])
+def test_unicode_is_never_taken_for_a_code_page(read, encoding, labels):
+    text = "path,category\n" + "".join(f"img/c.jpg,{label}\n" for label in labels) * 100
+    assert tuple(leaf for _, leaf in read(text, encoding)) == labels
 
 
 @pytest.mark.parametrize(
@@ -37,6 +44,7 @@ def test_however_it_was_saved(read, caplog, encoding, separator, newline):
         CLEAN.partition("\n")[2],
         "My pets,,\nsep=,\n,,\n" + CLEAN.replace("\n", ",,\n\n"),
         CLEAN + CLEAN,
+        "weight;label;path\n0,5;./café|dog/big one;img/a 1.jpg\n1,5;café;img/é.PNG",
         CLEAN.replace("/", "\\"),
         CLEAN.replace(",", " , ").replace("dog/", "dog / "),
         ',Label,Note,File Name\n0,dog/big one|café,"x, y",./img/a 1.jpg\n1,café,,img/é.PNG',
@@ -66,8 +74,8 @@ def test_an_image_of_several_categories_is_on_one_side(tmp_path):
 
 
 def test_lines_that_cannot_be_used_are_named(read, caplog):
-    assert read(CLEAN.replace("\n", "\nimg/c.jpg,\n", 1) + ",cat\nimg/gone.jpg,café\n") == EXPECTED
-    for problem in ("line 2 of", "line 6 of", "gone.jpg: No such file"):
+    assert read(CLEAN.replace("\n", "\nimg/c.jpg,\n", 1) + ",cat\nimg/gone.jpg,café\nimg/c.jpg,#N/A") == EXPECTED
+    for problem in ("line 2 of", "line 8 of", "line 6 of", "gone.jpg: No such file"):
         assert problem in caplog.text
 
 

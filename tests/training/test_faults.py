@@ -97,7 +97,7 @@ def test_runs_of_format_1_resume_whole(tmp_path, recipe, caplog):
         trainer.state.state_dict() | {"rng.cpu": trainer.rng.get_state()}, stored, rtol=0, atol=0
     )
     trainer.fit(steps=5, progress=False)
-    assert not trainer._skipping
+    assert not trainer._skipped
 
 
 def test_a_run_whose_data_vanishes_is_saved_and_stops(tmp_path):
@@ -109,7 +109,8 @@ def test_a_run_whose_data_vanishes_is_saved_and_stops(tmp_path):
     assert 1 < tiny.trainer(tmp_path / "run", data=tmp_path / "moved", resume=True, batch_size=64).steps < 100
 
 
-def test_no_checkpoint_is_written_while_steps_are_being_skipped(run, monkeypatch):
+@pytest.mark.parametrize("steps", [100, 5])
+def test_no_checkpoint_is_written_while_steps_are_being_skipped(run, monkeypatch, steps):
     monkeypatch.setattr(engine, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(engine, "_REPORT_SECONDS", 0)
     trainer = tiny.trainer(run, resume=True)
@@ -120,8 +121,15 @@ def test_no_checkpoint_is_written_while_steps_are_being_skipped(run, monkeypatch
                 next(trainer.state["model"].generator.parameters()).fill_(torch.inf)
 
     with pytest.raises(TrainingDiverged):
-        trainer.fit(steps=100, callbacks=[spoil], progress=False)
+        trainer.fit(steps=steps, callbacks=[spoil], progress=False)
     assert tiny.trainer(run, resume=True).steps == 2
+
+
+def test_a_lone_best_model_is_not_replaced_unasked(run):
+    (run / "model.safetensors").rename(run / "best.safetensors")
+    (run / "checkpoint.safetensors").unlink()
+    with pytest.raises(InputError, match="already holds a run"):
+        tiny.trainer(run)
 
 
 def test_running_out_of_memory_names_the_remedy_and_writes_nothing(tmp_path):

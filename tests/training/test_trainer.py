@@ -176,6 +176,24 @@ def test_a_resumed_run_reports_what_changed_and_remembers_it(tmp_path, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize(("limit", "last_step"), [({"steps": 7}, 7), ({"minutes": 1}, 10)])
+def test_a_stopped_run_goes_on_to_its_limit_with_its_options(tmp_path, monkeypatch, limit, last_step):
+    clock = iter(range(0, 10**6, 10))  # ten seconds a step, except the first of each kind in each trainer
+    monkeypatch.setattr(engine, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(HITTrainer, "default_minutes", 0.1)
+    first = tiny.trainer(tmp_path, stream=True)
+    first.option("score_every", 60, None)
+    with pytest.raises(ZeroDivisionError):
+        first.fit(**limit, callbacks=[lambda status: 1 / (status.step - 3)], progress=False)
+    resumed = tiny.trainer(tmp_path, resume=True)
+    assert (resumed.batches.streams, resumed.option("score_every", None, None)) == (True, 60)
+    resumed.fit(progress=False)
+    assert resumed.steps == last_step
+    finished = tiny.trainer(tmp_path, resume=True, stream=False)
+    finished.fit(progress=False)
+    assert (finished.batches.streams, finished.seconds - resumed.seconds) == (False, 10)
+
+
 def test_an_accumulated_step_is_one_update_on_the_mean_of_its_batches(tmp_path):
     trainer, gradients = tiny.trainer(tmp_path, accumulate=3, beta1=0, r1_gamma=0), []
     adam = trainer.state["critic_adam"]
