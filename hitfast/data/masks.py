@@ -69,7 +69,7 @@ def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
     red, green, blue, alpha = np.moveaxis(pixels, 2, 0)
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
     is_grey = (brightest - darkest).max() <= _GREY_SPREAD
-    if image.mode == "P" and not is_grey and image.getcolors() and _has_background_index(image, brightest, alpha):
+    if image.mode == "P" and not is_grey and _has_background_index(image, brightest, alpha):
         indices = np.asarray(image)
         return np.where(indices == _VOID, 0, indices)
     if alpha.min() < 128 and alpha.max() > 0 and not values:  # a cut-out, or paint on a clear layer
@@ -109,7 +109,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
     between = (levels > least) & (levels < most)
     if not least and not between.any():
         return levels > 0
-    present = np.unique(levels)
+    present = np.unique(levels).tolist()
     is_soft = lossy or (len(present) > 3 and _flat_share(levels, between) < _MOST_FLAT_IF_SOFT)
     if is_soft and most >= 128 and least < most / 8:
         return levels > most / 2
@@ -117,7 +117,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
         return np.where(levels == _VOID, 0, levels) if most == _VOID else levels
     example = " (1,3 for the Oxford pets' trimaps)" if set(present) <= {1, 2, 3} else ""
     raise InputError(
-        f"the mask holds the values {listed(present.tolist(), 8)}, and which of them are the object is not clear; "
+        f"the mask holds the values {listed(present, 8)}, and which of them are the object is not clear; "
         f"name those with --mask-values{example}"
     )
 
@@ -126,7 +126,7 @@ def _flat_share(levels: np.ndarray, among: np.ndarray) -> float:
     """How many of these pixels equal their right and lower neighbours: most in a region, and few on a soft edge."""
     here, among = levels[:-1, :-1], among[:-1, :-1]
     flat = (here == levels[1:, :-1]) & (here == levels[:-1, 1:])
-    return np.count_nonzero(flat & among) / max(np.count_nonzero(among), 1)
+    return float(flat[among].mean()) if among.any() else 0.0
 
 
 def _instances(labels: np.ndarray) -> list[Instance]:

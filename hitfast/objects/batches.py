@@ -35,7 +35,7 @@ def is_clean(instance: Instance, scene: Scene) -> bool:
     if not _SMALLEST <= relative_size(instance, scene) <= _LARGEST:
         return False
     areas = np.bincount(ndimage.label(instance.mask, np.ones((3, 3)))[0].ravel())[1:]
-    return areas.max() >= (1 - _SPECK) * areas.sum()
+    return bool(areas.max() >= (1 - _SPECK) * areas.sum())
 
 
 def class_fills(data: MaskedSet, config: ObjectConfig) -> list[float]:
@@ -126,10 +126,9 @@ class CropBatches:
         draws = np.random.default_rng([*self._seed, step, part]).integers(counts, size=(len(counts), self._batch_size))
         rows = torch.from_numpy((draws + counts.cumsum(0) - counts).ravel())
         if self._store.device == self._pixels.device:
-            rows = rows.pin_memory().to(self._store.device, non_blocking=True) if self._store.is_cuda else rows
-            torch.index_select(self._store, 0, rows.to(self._store.device), out=self._pixels)
+            torch.index_select(self._store, 0, self._upload(rows), out=self._pixels)
         else:
-            self._pixels.copy_(self._store[rows].pin_memory(), non_blocking=True)
+            self._pixels.copy_(self._upload(self._store[rows]))
 
     def current(self, rng: torch.Generator, dtype: torch.dtype) -> Crops:
         """The loaded batch. Each crop is mirrored at random, together with its masks."""
@@ -138,3 +137,7 @@ class CropBatches:
 
     def seconds_waited(self) -> float:
         return 0.0
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        to_gpu = self._pixels.is_cuda  # from pinned memory, which spares a wait for the device
+        return (tensor.pin_memory() if to_gpu else tensor).to(self._pixels.device, non_blocking=to_gpu)

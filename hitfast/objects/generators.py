@@ -28,11 +28,19 @@ def residual_blocks(
     if not bottlenext:
         return ResidualBlocks(channels, count, mode=mode, activation="relu", bias=bias)
     groups = groups or next(g for g in (GROUPS, 8, 4, 2, 1) if g == 1 or channels // 2 % (g * _NARROWEST_GROUP) == 0)
-    blocks = nn.Sequential(*(BottlenextBlock(channels, groups=groups, padding_mode=mode) for _ in range(count)))
+    blocks = nn.Sequential(*(_Bottlenext(channels, groups=groups, padding_mode=mode) for _ in range(count)))
     for layer in blocks.modules():
         if bias and isinstance(layer, nn.Conv2d):
             layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
     return blocks
+
+
+class _Bottlenext(BottlenextBlock):
+    """With its weights cast to the input's dtype, as every layer here has them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = (conv.weight.to(x.dtype) for conv in (self.reduce, self.grouped, self.expand))
+        return ops.bottlenext(x, *weights, **self.options)
 
 
 class _Down(Conv):

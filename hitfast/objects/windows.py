@@ -1,11 +1,11 @@
 """The square around an instance that the networks see, and the way back into the photograph."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from PIL import Image
+from scipy import ndimage
 from torch import Tensor
 
 from hitfast.data.instances import Box, Instance, union
@@ -51,11 +51,11 @@ def cut(scene: Scene, instance: Instance, fill: float, size: int) -> tuple[Windo
     """The window around an instance, and its crop: [size, size, CHANNELS] uint8."""
     window = Window.around(instance.box, scene.frame, fill, size)
 
-    def covered(instances: Sequence[Instance], outside: int) -> np.ndarray:
-        return window.take(Image.fromarray(union(instances, window.region)).convert("L"), outside)
-
-    hidden = (covered([*scene.instances, *scene.crowds], 255) > 0) * np.uint8(255)
-    return window, np.dstack([window.take(scene.picture.crop(window.region)), covered([instance], 0), hidden])
+    own, hidden = (union(some, window.region) for some in ([instance], [*scene.instances, *scene.crowds]))
+    if max(window.region.size) < 2 * size:  # colours are resampled bicubically, which reaches a pixel further
+        hidden = ndimage.maximum_filter(hidden, 3)
+    own, hidden = (window.take(Image.fromarray(mask).convert("L"), out) for mask, out in ((own, 0), (hidden, 255)))
+    return window, np.dstack([window.take(scene.picture.crop(window.region)), own, (hidden > 0) * np.uint8(255)])
 
 
 class Crops(NamedTuple):

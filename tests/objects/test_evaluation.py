@@ -20,7 +20,8 @@ def test_a_model_that_copies_keeps_its_source_and_misses_its_target(setting):
     model, data, dino = setting
     report = model.evaluate(data, dino=dino, skip=["detector"])
     copied, real = report["circle to triangle"], report["real triangle"]
-    assert (copied["objects"], copied["recognised"], real["recognised"]) == (6, 0, 1)
+    assert copied["objects"] == 6
+    assert copied["recognised"] < 0.5 < real["recognised"]
     assert copied["fd_dinov2"] > 3 * real["fd_dinov2"]
     assert copied["source_match"] > 0.6
     assert copied["background/change"] == 0

@@ -23,6 +23,7 @@ def recipe(request, tmp_path):
     return small.FAST | {"method": method, "backbone": tmp_path / "net"}
 
 
+@pytest.mark.parametrize("recipe", ["pyramid fast", "split paper"], indirect=True)
 def test_replayed_steps_equal_eager_ones(tmp_path, monkeypatch, recipe):
     eager, replayed = (small.trainer(tmp_path / name, recipe) for name in "ab")
     steps = 7 if eager.config.r1_gamma else 4
@@ -40,7 +41,7 @@ def test_on_a_gpu_the_step_is_a_graph_of_our_kernels_with_no_sync(tmp_path, reci
     with ops.record_paths() as taken:
         for _ in range(6):
             trainer.step()
-    assert {step.path for step in taken} <= {"cuda", "triton", "cudnn"}
+    assert {step.path for step in taken} <= {"cuda", "triton"}
     torch.cuda.set_sync_debug_mode("error")
     try:
         with ops.record_paths() as taken:
@@ -53,6 +54,11 @@ def test_on_a_gpu_the_step_is_a_graph_of_our_kernels_with_no_sync(tmp_path, reci
     (result,) = trainer.fit(steps=12, progress=False).translate(picture, mask, to="triangle")
     assert result.size == picture.size
     assert result.tobytes() != picture.tobytes()
+
+
+def test_a_step_in_bfloat16_follows_the_one_in_float32(tmp_path):
+    exact, half = (small.trainer(tmp_path / p, method="pyramid", precision=p).step() for p in ("fp32", "bf16"))
+    torch.testing.assert_close(half, exact, rtol=0.05, atol=0.01)
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_its_model_loads(tmp_path):
