@@ -43,6 +43,6 @@ def extend(
     )
     if trainer.world.leads:
         console.print(printable(f"Adding {listed(trainer.added, 10)}, on {trainer.device}"))
-    trainer.fit(1.0 if minutes is None and steps is None else minutes, steps)
+    trainer.fit(minutes, steps)
     if trainer.world.leads:
         console.print(f"Saved in {printable(out)} after {trainer.steps:,} steps.")

@@ -50,6 +50,8 @@ class HITExtender(HITTrainer):
         added: the paths of the new leaves.
     """
 
+    default_minutes = 1.0
+
     def __init__(
         self,
         run: str | os.PathLike[str] | None = None,

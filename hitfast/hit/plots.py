@@ -21,9 +21,9 @@ from hitfast.metrics.plots import curves_figure
 from hitfast.training import storage
 from hitfast.training.outputs import check_free
 from hitfast.training.records import data_of_run, run_around
+from hitfast.training.run_folder import PLOTS
 from hitfast.training.sheets import contact_sheet
 
-_NAMES = ("gaussians", "divergences", "losses", "levels")
 _BRANCHES = 3
 _STYLES = 6
 _log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def write_plots(
     folder = (
         Path(out).expanduser() if out else given / "plots" if given.is_dir() else given.parent / f"{given.stem}-plots"
     )
-    files = {name: folder / f"{name}.png" for name in _NAMES}
+    files = {name: folder / f"{name}.png" for name in PLOTS}
     for file in files.values():
         check_free(file, overwrite or not out, [Path(image)] if image else [])
 
