@@ -172,9 +172,9 @@ def data_suite(device: torch.device, count: int = _LOADED_IMAGES) -> Iterator[Co
 SUITES: dict[str, Callable[[torch.device], Iterator[Comparison]]] = {
     "ops": ops_suite,
     "step": step_suite,
-    "objects": object_suite,
     "translate": translate_suite,
     "data": data_suite,
+    "objects": object_suite,
 }
 
 

@@ -21,6 +21,7 @@ def inspect(
     classes: Classes = None,
     mask_values: MaskValues = None,
     overlays: Annotated[Path | None, Option(help="A new PNG file, to draw some masks over their images.")] = None,
+    no_masks: Annotated[bool, Option("--no-masks", help="Show masked data as `hitfast train` would see it.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Check every image and mask, and print what training would see, with its counts and every problem."""
@@ -32,7 +33,7 @@ def inspect(
 
     share, findings = Config(held_out=HELD_OUT_SHARE if held_out is None else held_out).held_out, Findings()
     try:
-        if classes or mask_values or overlays or has_masks(data.expanduser()):
+        if classes or mask_values or overlays or (not no_masks and has_masks(data.expanduser())):
             report, lines = inspect_masks(data, classes or [], share, mask_values, overlays, findings)
         else:
             report, lines = _inspect_tree(data, share, findings)

@@ -26,7 +26,7 @@ def train_objects(
     backbone: Backbone = None,
     config: Annotated[Path | None, Option(help="Settings in TOML or JSON. Options take precedence.")] = None,
     device: Device = None,
-    compile: Annotated[bool, Option("--compile", help="Run torch.compile on the networks.")] = False,
+    compile: Annotated[bool | None, Option("--compile/--no-compile", help="Run torch.compile on the networks.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> None:

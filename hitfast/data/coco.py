@@ -1,7 +1,6 @@
 """COCO's instance annotations."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -76,8 +75,14 @@ def annotation_files(folder: Path) -> Iterator[Path]:
     files = sorted(file for pattern in ("*.json", "*/*.json") for file in folder.glob(pattern))
     official = [file for file in files if file.name.startswith("instances")]
     for file in official or files:
-        if official or (not file.name.startswith(".") and re.search(rb'"annotations"\s*:', file.read_bytes())):
+        if official or (not file.name.startswith(".") and has_segmentations(file)):
             yield file
+
+
+def has_segmentations(file: Path) -> bool:
+    """Without parsing it."""
+    content = file.read_bytes()
+    return b'"annotations"' in content and b'"segmentation"' in content
 
 
 def read_coco(path: Path) -> CocoFile:

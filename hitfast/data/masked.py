@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hitfast.console import tracked
 from hitfast.data.catalog import HELD_OUT_SHARE, Location
-from hitfast.data.coco import Annotation, annotation_files, read_coco
+from hitfast.data.coco import Annotation, annotation_files, has_segmentations, read_coco
 from hitfast.data.files import Findings, image_files, image_folders
 from hitfast.data.groups import hold_out
 from hitfast.data.layouts import HELD_OUT_BY_SPLIT
@@ -22,7 +22,6 @@ from hitfast.errors import InputError, listed
 T = TypeVar("T")
 
 _DOMAIN_FOLDER = re.compile(f"({'|'.join(HELD_OUT_BY_SPLIT)}|sample)[ _-]?([a-z])", re.I)
-_HELD_OUT_WORD = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])", re.I)
 _LAYOUTS = "CLASS/images beside CLASS/masks, trainA beside trainA_seg, or COCO annotations"
 
 
@@ -52,7 +51,7 @@ class MaskedSet:
 def has_masks(data: Path) -> bool:
     """Whether `read_masked` would find a layout here."""
     if not data.is_dir():
-        return data.suffix.lower() == ".json" and data.is_file() and b'"annotations"' in data.read_bytes()
+        return data.suffix.lower() == ".json" and data.is_file() and has_segmentations(data)
     return any(annotation_files(data)) or any(_folder_pairs(data))
 
 
@@ -64,9 +63,8 @@ def read_masked(
     if not origin.exists():
         raise InputError(f"{origin} does not exist; give a folder with {_LAYOUTS}")
     problems: dict[str, list[str]] = {}
-    photos = list(_list_folders(origin, problems)) if origin.is_dir() else []
-    if not problems:
-        photos = list(_list_coco(list(annotation_files(origin)) if origin.is_dir() else [origin]))
+    annotations = list(annotation_files(origin)) if origin.is_dir() else [origin]
+    photos = list(_list_coco(annotations) if annotations else _list_folders(origin, problems))
     if not photos:
         findings.problems += [problem for own in problems.values() for problem in own]
         raise InputError(f"{origin} holds no images with masks; expected {_LAYOUTS}")
@@ -156,7 +154,8 @@ def _list_coco(files: list[Path]) -> Iterator[Photo]:
     for file in files:
         coco = read_coco(file)
         folder = coco.folder()
-        held_out = len(files) > 1 and bool(_HELD_OUT_WORD.search(os.path.relpath(file, os.path.commonpath(files))))
+        words = re.findall("[a-z]+", os.path.relpath(file, os.path.commonpath(files)).lower())  # none for a lone file
+        held_out = any(map(HELD_OUT_BY_SPLIT.get, words))
         for name, annotations in coco.images.items():
             for category in sorted({one.category for one in annotations if not one.is_crowd}):
                 own = tuple(one for one in annotations if one.category == category)

@@ -1,5 +1,6 @@
 """A photograph with its instances, upright and in register."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,6 +30,19 @@ class Scene(NamedTuple):
     @property
     def frame(self) -> Box:
         return Box(0, 0, *self.picture.size)
+
+    def reduced(self, side: int) -> "Scene":
+        """For a preview: smaller by a whole factor, with a longer side of at least `side` if it had that."""
+        factor = max(1, max(self.picture.size) // side)
+
+        def sampled(instances: list[Instance]) -> list[Instance]:
+            kept = []
+            for (left, top, *_), mask in instances:
+                rows, columns = slice(-top % factor, None, factor), slice(-left % factor, None, factor)
+                kept.append(Instance.of(mask[rows, columns], math.ceil(left / factor), math.ceil(top / factor)))
+            return list(filter(None, kept))
+
+        return Scene(self.picture.reduce(factor), sampled(self.instances), sampled(self.crowds))
 
 
 def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int] = ()) -> Scene:

@@ -68,7 +68,7 @@ def read_examples(
     data: MaskedSet, config: ObjectConfig, crop: Callable[[Scene, Instance, int], Example], findings: Findings
 ) -> Examples:
     """`crop` cuts an instance of a class."""
-    _check_memory(len(data.side(held_out=False)), config.size)
+    _check_memory(sum(len(photo.masks) for photo in data.side(held_out=False)), config.size)
 
     def crops(photo: Photo, scene: Scene) -> list[Example]:
         kept = [one for one in scene.instances if not config.clean or is_clean(one, scene)]

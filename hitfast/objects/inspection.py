@@ -42,7 +42,7 @@ def inspect(data: MaskedSet, values: Sequence[int], findings: Findings, *, overl
     def look(photo: Photo, scene: Scene) -> tuple[str, dict[str, int], list[Image.Image]]:
         clean = sum(is_clean(instance, scene) for instance in scene.instances)
         counts = {"held_out" if photo.held_out else "train": 1, "instances": len(scene.instances), "clean": clean}
-        return photo.category, counts, [overlay(scene)] if photo in shown else []
+        return photo.category, counts, [overlay(scene.reduced(2 * _SIDE))] if photo in shown else []
 
     found = Inspection({name: Counter() for name in data.classes}, {name: [] for name in data.classes})
     for name, counts, pictures in map_scenes(look, data.photos, values, findings):

@@ -133,12 +133,12 @@ class ObjectTrainer(GANTrainer[ObjectConfig, ObjectModel]):
 
     def _preview_scenes(self, name: str) -> list[Scene]:
         """Held out if there are any that can be read."""
-        values = parse_values(self.config.mask_values)
+        values, side = parse_values(self.config.mask_values), 3 * self.config.size
         for held_out in (True, False):
             photos = [photo for photo in self.data.side(held_out) if photo.category == name]
             chosen = [photos[i] for i in spread(len(photos), _SHEET_ROWS)]
             with suppress(InputError):
-                if scenes := list(map_scenes(lambda _, scene: scene, chosen, values, Findings())):
+                if scenes := list(map_scenes(lambda _, scene: scene.reduced(side), chosen, values, Findings())):
                     return scenes
         return []
 

@@ -95,6 +95,7 @@ def test_inspect_names_faults_and_draws_overlays(command, tmp_path):
     assert Image.open(tmp_path / "sheet.png").width > 4 * 192
     report = json.loads(command("inspect", data, "--json")[1])
     assert report["classes"][0] == {"name": "circle", "train": 2, "held_out": 2, "instances": 4, "clean": 4}
+    assert "2 categories" in command("inspect", data, "--no-masks")[1]
 
 
 def test_inspect_reads_the_real_coco_sample(command):

@@ -101,6 +101,11 @@ def test_a_mask_turns_with_its_photograph(tmp_path, orientation, drawn_on):
     np.testing.assert_array_equal(whole(scene.instances, scene.picture.size), [upright])
 
 
+def test_a_reduced_scene_stays_in_register():
+    scene = read_scene(GREY, [A, B]).reduced(20)
+    np.testing.assert_array_equal(whole(scene.instances, scene.picture.size), [A[::3, ::3], B[::3, ::3]])
+
+
 def test_a_mask_of_another_size_is_refused():
     with pytest.raises(InputError, match="is 59x40, and its image 60x40"):
         read_scene(GREY, [A[:, 1:]])

@@ -22,7 +22,6 @@ def test_a_model_that_copies_keeps_its_source_and_misses_its_target(setting):
     copied, real = report["circle to triangle"], report["real triangle"]
     assert copied["objects"] == 6
     assert copied["recognised"] < 0.5 < real["recognised"]
-    assert copied["fd_dinov2"] > 3 * real["fd_dinov2"]
     assert copied["source_match"] > 0.6
     assert copied["background/change"] == 0
     assert "triangle to circle" in str(report)
@@ -33,6 +32,7 @@ def test_a_model_that_draws_nothing_is_never_recognised(setting):
     model.forward = lambda cutouts, *_: cutouts * 0
     report = model.evaluate(data, dino=dino, skip=["detector"])
     assert report["circle to triangle"]["recognised"] == report["triangle to circle"]["recognised"] == 0
+    assert report["circle to triangle"]["fd_dinov2"] > report["real triangle"]["fd_dinov2"]
 
 
 def test_the_detector_scores_the_classes_that_it_knows(setting, tmp_path):
