@@ -9,11 +9,12 @@ from hitfast.errors import InputError, listed
 from hitfast.objects.config import ObjectConfig
 from hitfast.objects.cycle import CycleModel
 from hitfast.objects.model import ObjectModel
+from hitfast.objects.shape.model import ShapeModel
 from hitfast.training import storage
 from hitfast.training.devices import choose_device, placed
 from hitfast.training.model_files import StoredModel
 
-METHODS: dict[str, type[ObjectModel]] = {"split": CycleModel, "pyramid": CycleModel}
+METHODS: dict[str, type[ObjectModel]] = {"split": CycleModel, "pyramid": CycleModel, "shape": ShapeModel}
 
 
 def configure(settings: Mapping[str, Any], device_type: str) -> ObjectConfig:

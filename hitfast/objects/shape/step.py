@@ -1,0 +1,31 @@
+"""One step of the `shape` method. The two models share no gradient, so a GPU runs their updates side by side."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from hitfast.objects.shape.colour import ColourStep
+from hitfast.objects.shape.config import ShapeConfig
+from hitfast.objects.shape.outline_step import OutlineStep
+from hitfast.objects.shape.transformer import ShapeTransformer
+from hitfast.objects.step import Kind, Step, Terms, Tools
+from hitfast.objects.windows import Crops
+
+
+class ShapeStep(Step):
+    def __init__(
+        self, transformer: ShapeTransformer, painters: nn.ModuleList, config: ShapeConfig, tools: Tools
+    ) -> None:
+        super().__init__(config)
+        by_class = [torch.from_numpy(np.stack(points)) for points in tools.batches.examples.extras]
+        self._outlines = OutlineStep(config, transformer, by_class, tools.rng, tools.compiler)
+        self._colours, self._updates = ColourStep(painters, config, tools), config.outline_updates
+        self.state = self._outlines.state | self._colours.state
+
+    def __call__(self, crops: Crops | None, kind: Kind) -> Terms:
+        assert crops
+        losses: Terms = {}
+        # Outlines have their own batch size, so they sit out all but the last batch of an accumulated step.
+        for _ in range(0 if self._outlines.adam.pool.holding else self._updates):
+            losses = self._outlines()
+        return losses | self._colours(crops.cutouts(), kind.with_r1)
