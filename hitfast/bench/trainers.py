@@ -1,6 +1,7 @@
 """Measuring a trainer's step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -17,4 +18,4 @@ def measure_trainer(step: Callable[[], object], cycle: int, device: torch.device
 
     timing = measure(steps, device, repeats=cycle, graph=False, warm_up=3 * on_gpu)
     # The trainer replays its own graph, so a call is a replay.
-    return Timing(timing.first_call_s, timing.called_ms, timing.called_ms if on_gpu else None, timing.peak_gib)
+    return replace(timing, graph_ms=timing.called_ms if on_gpu else None)
