@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hitfast.nn.patching import patch, unpatch
     from hitfast.objects.evaluation import ObjectEvaluator
     from hitfast.objects.model import ObjectModel
+    from hitfast.objects.shape.outlines import Outline
     from hitfast.objects.trainer import ObjectTrainer
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "ObjectEvaluator",
     "ObjectModel",
     "ObjectTrainer",
+    "Outline",
     "Scoring",
     "load",
     "nn",
@@ -46,6 +48,7 @@ _HOMES = {
     "ObjectEvaluator": "hitfast.objects.evaluation",
     "ObjectModel": "hitfast.objects.model",
     "ObjectTrainer": "hitfast.objects.trainer",
+    "Outline": "hitfast.objects.shape.outlines",
     "patch": "hitfast.nn.patching",
     "unpatch": "hitfast.nn.patching",
 }

@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hitfast.bench.outline_updates import time_outline_update, time_plain_outline_update
 from hitfast.bench.plain_objects import plain_object_step
 from hitfast.bench.timing import Timing, measure
 from hitfast.bench.trainers import measure_trainer
 from hitfast.data.toy import draw_shapes
 from hitfast.objects.methods import configure
+from hitfast.objects.shape.config import configure as configure_shape
 from hitfast.objects.trainer import ObjectTrainer
+
+_BASELINES = {"eager": False, "compiled": True}
+"""Whether each is compiled."""
 
 
 class StepCase(NamedTuple):
@@ -43,11 +48,17 @@ def object_steps(device: torch.device, backbone: str | None = None, **settings: 
         with toy_trainer(device, chosen) as trainer:
             return measure(plain_object_step(trainer, bf16=trainer.dtype == torch.bfloat16, compiled=compiled), device)
 
-    for method, recipe in product(("split", "pyramid"), ("paper", "fast")):
+    for method, recipe in [*product(("split", "pyramid"), ("paper", "fast")), ("shape", "fast")]:
         chosen = {**settings, "method": method, "recipe": recipe}
-        config, baselines = configure(chosen, device.type), {"eager": False, "compiled": True}
+        config, baselines = configure(chosen, device.type), _BASELINES
         if recipe == "fast":
             chosen, baselines = chosen | {"backbone": backbone}, {}
         timers = {name: partial(plain, chosen, compiled) for name, compiled in baselines.items()}
         images = 2 * config.batch_size
         yield StepCase(f"{method} step {images}x{config.size}, {recipe}", partial(ours, chosen), timers, images)
+
+    for recipe in ("paper", "fast"):
+        shape = configure_shape({"recipe": recipe}, device.type)
+        timers = {name: partial(time_plain_outline_update, shape, device, on) for name, on in _BASELINES.items()}
+        name = f"outline update {shape.outline_batch_size}x{shape.points}, {recipe}"
+        yield StepCase(name, partial(time_outline_update, shape, device), timers, shape.outline_batch_size)

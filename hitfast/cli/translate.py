@@ -24,25 +24,31 @@ def translate(
     ] = None,
     source: Annotated[str | None, Option("--from", help="The objects' class, if the model has over two.")] = None,
     mask_values: MaskValues = None,
+    outlines: Annotated[bool, Option("--outlines", help="For a shape model: write the new outlines as JSON.")] = False,
+    stages: Annotated[bool, Option("--stages", help="For a shape model: write a picture of each stage.")] = False,
     device: Device = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results. Never an input.")] = False,
 ) -> None:
     """Translate images, or their masked objects, into a category, or into the style of a reference image."""
     if (to is None) == (like is None):
         raise InputError("give either --to CATEGORY or --like IMAGE")
+    if outlines and stages:
+        raise InputError("give either --outlines or --stages, not both")
     from hitfast.hit.folders import FileTranslation
     from hitfast.hit.model import HIT
     from hitfast.loading import load
 
     work: Any
     if isinstance(model := load(run, device), HIT):
-        refuse(f"{run} translates whole images", mask=mask, mask_values=mask_values, **{"from": source})
+        for_objects = {"mask": mask, "mask_values": mask_values, "from": source, "outlines": outlines, "stages": stages}
+        refuse(f"{run} translates whole images", **for_objects)
         work = FileTranslation(model, inputs, out, to, like, n, seed, native=native, overwrite=overwrite)
     else:
         from hitfast.objects.folders import ObjectFileTranslation
+        from hitfast.objects.shape.folders import OutlineFiles, StageFiles
 
         refuse(f"{run} gives one result for masked objects", like=like, n=n != 1, native=native)
-        work = ObjectFileTranslation(
+        work = (OutlineFiles if outlines else StageFiles if stages else ObjectFileTranslation)(
             model, inputs, out, mask or [], to or "", source=source, mask_values=mask_values, overwrite=overwrite
         )
     failed = False

@@ -29,6 +29,8 @@ class ObjectFileTranslation:
     looked for beside the images, as in training.
     """
 
+    ending = ".png"
+
     def __init__(
         self,
         model: ObjectModel,
@@ -46,7 +48,7 @@ class ObjectFileTranslation:
         old, new = (model.classes[label] for label in self._direction)
         if missing := next((mask for mask in masks if not mask.exists()), None):
             raise InputError(f"{missing} does not exist")
-        jobs = plan_results(inputs, out, new, 1, protected=[], overwrite=overwrite)
+        jobs = plan_results(inputs, out, new, 1, protected=[], overwrite=overwrite, ending=self.ending)
         self._masks, used = _find([job.source for job in jobs], masks, old)
         # A folder of inputs may hold its masks too.
         self._jobs = [job for job in jobs if job.source.resolve() not in used]
@@ -89,7 +91,7 @@ def _find(images: list[Path], masks: Sequence[Path], category: str) -> tuple[Fou
             raise InputError(f"the images lie in {masks[0]}; the masks need a folder of their own")
         owned, strays = pair(apart, masks[0])
     elif len(masks) == 1 and masks[0].suffix.lower() == ".json":
-        return _annotated(images, masks[0], category), set()
+        return _annotated(images, masks[0], category), {masks[0].resolve()}
     elif len(images) == 1:
         return {images[0]: masks}, {mask.resolve() for mask in masks} - {images[0].resolve()}
     else:

@@ -41,4 +41,4 @@ def test_the_paper_step_has_the_losses_of_the_plain_baseline(tmp_path, settings)
 def test_the_benchmark_runs_its_variants():
     cases = list(suites.object_suite(torch.device("cpu"), "none", **small.PAPER, r1_every=2))
     timed = [list(suites.run(case, ["eager"]).timings) for case in cases[2:]]
-    assert timed == [["hitfast", "eager"], ["hitfast"]]
+    assert timed == [["hitfast", "eager"], ["hitfast"], ["hitfast"], ["hitfast", "eager"], ["hitfast", "eager"]]
