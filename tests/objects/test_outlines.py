@@ -80,9 +80,13 @@ def test_an_outline_is_clipped_to_the_picture():
     assert not Outline(square.points, (-50, -50), 10).mask((60, 40)).any()
 
 
-def test_an_empty_mask_is_refused():
-    with pytest.raises(InputError, match="at least one pixel"):
-        Outline.trace(boxes())
+@pytest.mark.parametrize(
+    ("mask", "points", "message"),
+    [(boxes(), 32, "at least one pixel"), (np.full((4, 4), 0.2), 32, "booleans"), (~boxes(), 2, "at least 3 points")],
+)
+def test_what_has_no_outline_is_refused(mask, points, message):
+    with pytest.raises(InputError, match=message):
+        Outline.trace(mask, points)
 
 
 def test_pets_come_back():

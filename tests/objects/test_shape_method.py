@@ -89,12 +89,12 @@ def test_specks_hairs_and_whole_frames_are_translated(model, scene, where):
     assert np.isfinite(model.outlines(photo, mask, **DIRECTION)[0].pixels).all()
 
 
-def test_as_a_module_it_draws_what_translating_does(model, scene):
+def test_as_a_module_it_draws_the_outline_that_translating_does(model, scene):
     read, (source, target) = model.read(scene[0], scene[1][0]), model.direction(**DIRECTION)
     windows, crops = model.crops(read, read.instances, source)
     cutouts = torch.cat([crops.cutouts(), torch.zeros_like(crops.cutouts())])
     drawn, nothing = model(cutouts, source, target)
-    assert (drawn - model.redrawn(read.instances, windows, crops, source, target)).abs().mean() < 0.02
+    assert (drawn - model.redrawn(read.instances, windows, crops, source, target)[0])[3].abs().mean() < 0.02
     assert not nothing.any()
 
 

@@ -12,7 +12,8 @@ from hitfast.objects.step import Terms, Tools, adam, logged
 from hitfast.objects.windows import cutout, stacked
 from hitfast.training.devices import placed
 
-GRAIN_SIDE = 12
+GRAIN = 1, 12, 12
+"""The shape of the noise that a painter draws an object's markings from."""
 _BLURS = 8, 3  # a blur's width goes into the square's side so many times
 
 
@@ -29,18 +30,16 @@ def _box_blur(x: Tensor, width: int) -> Tensor:
 
 
 class Painter(nn.Module):
-    """Filled outlines [N, 1, S, S] to cutouts of one class. Outside training it has a grain of its own."""
-
-    grain: Tensor
+    """Filled outlines [N, 1, S, S] and a grain for each, to cutouts of one class."""
 
     def __init__(self, config: ShapeConfig) -> None:
         super().__init__()
         depths = {"halvings": config.halvings, "blocks": config.blocks, "local_blocks": config.local_blocks}
         self.network = Pix2PixHD(4, 3, config.width, efficient=True, groups=None, **depths)
-        self.register_buffer("grain", torch.randn(1, 1, GRAIN_SIDE, GRAIN_SIDE) * config.grain)
+        self._strength = float(config.grain)
 
-    def forward(self, masks: Tensor, grain: Tensor | None = None) -> Tensor:
-        return cutout(self.network(dense_drawing(masks, self.grain if grain is None else grain)), masks)
+    def forward(self, masks: Tensor, grain: Tensor) -> Tensor:
+        return cutout(self.network(dense_drawing(masks, self._strength * grain)), masks)
 
 
 class ColourStep:
@@ -73,9 +72,8 @@ class ColourStep:
         self._adam.minimise(terms)
         return logged(painter=terms, discriminator=critic_terms)
 
-    def _grain(self, count: int) -> Tensor | None:
-        shape = count, 1, GRAIN_SIDE, GRAIN_SIDE
-        return torch.randn(shape, generator=self._rng, device=self._rng.device) if self._config.grain else None
+    def _grain(self, count: int) -> Tensor:
+        return torch.randn(count, *GRAIN, generator=self._rng, device=self._rng.device)
 
     def _painter_terms(self, real: Evidence, fake: Evidence) -> Terms:
         of_fake = self._features(fake)

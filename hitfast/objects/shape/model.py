@@ -1,6 +1,7 @@
 """The `shape` method's trained model: mask to outline, outline to outline, outline to colours."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from hitfast.data.instances import Instance
 from hitfast.data.scenes import Scene
 from hitfast.objects.batches import Example
 from hitfast.objects.model import Masks, ObjectModel
-from hitfast.objects.shape.colour import Painter
+from hitfast.objects.shape.colour import GRAIN, Painter
 from hitfast.objects.shape.config import ShapeConfig, configure
 from hitfast.objects.shape.outlines import Outline
 from hitfast.objects.shape.stages import draw_stages
@@ -80,13 +81,14 @@ class ShapeModel(ObjectModel):
         new = self._reshaped([Outline.trace(mask, self.config.points) for mask in masks[present]], source, target)
         for row, outline in zip(np.flatnonzero(present), new, strict=True):
             coverages[row] = outline.coverage((size, size))
-        return self._painted(coverages, target, cutouts.dtype)
+        return self._painted(coverages, masks, target, cutouts.dtype)
 
     def redrawn(
         self, instances: Sequence[Instance], windows: Sequence[Window], crops: Crops, source: int, target: int
     ) -> Tensor:
         new = self._reshaped([self.trace(one) for one in instances], source, target)
-        return self._painted(np.stack(list(map(_filled, new, windows))), target, crops.colours.dtype)
+        coverages = np.stack(list(map(_filled, new, windows)))
+        return self._painted(coverages, (one.mask for one in instances), target, crops.colours.dtype)
 
     def training_crop(self, scene: Scene, instance: Instance, label: int) -> Example:
         """With the outline in place of the mask, since that is what a painter will be given."""
@@ -110,9 +112,11 @@ class ShapeModel(ObjectModel):
             for ring, old in zip(new.cpu().numpy(), outlines, strict=True)
         ]
 
-    def _painted(self, coverages: np.ndarray, target: int, dtype: torch.dtype) -> Tensor:
+    def _painted(self, coverages: np.ndarray, old: Iterable[np.ndarray], target: int, dtype: torch.dtype) -> Tensor:
+        """Each `old` mask seeds a grain, so that objects get different markings and a translation can be repeated."""
+        grains = np.stack([np.random.default_rng(zlib.crc32(mask.tobytes())).standard_normal(GRAIN) for mask in old])
         masks = torch.from_numpy(coverages).to(self.device)[:, None] / 255
-        return self.painters[target](masks.to(dtype))
+        return self.painters[target](masks.to(dtype), torch.from_numpy(grains).float().to(self.device))
 
 
 def _filled(outline: Outline, window: Window) -> np.ndarray:

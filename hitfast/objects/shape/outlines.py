@@ -44,9 +44,13 @@ class Outline:
 
         `corner` is where the mask's top left corner lies in the picture.
         """
-        if mask.ndim != 2 or not mask.any():
-            raise InputError("an outline needs a mask of two dimensions with at least one pixel set")
-        return cls.through(_fitted(_from_noon(_outer_edge(mask.astype(bool, copy=False))), points) + corner)
+        if (mask := np.asarray(mask)).ndim != 2 or mask.dtype != bool:
+            raise InputError(f"the mask must be [H, W] booleans, as from mask > 127, not {mask.dtype} {[*mask.shape]}")
+        if not mask.any():
+            raise InputError("an outline needs a mask with at least one pixel set")
+        if points < 3:
+            raise InputError(f"an outline needs at least 3 points, not {points}")
+        return cls.through(_fitted(_from_noon(_outer_edge(mask)), points) + corner)
 
     @property
     def pixels(self) -> np.ndarray:
