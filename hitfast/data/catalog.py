@@ -86,7 +86,7 @@ def read_catalog(
         size: of the squares that will be asked for, which saves reading a dataset twice.
     """
     found = findings or Findings()
-    with _logged(found.problems if findings is None else []):
+    with logged_problems(found.problems if findings is None else []):
         parts = _read_parts(data, found, [as_category(leaf) for leaf in leaves], size)
         train, held_out = on_leaves(merged(part.train for part in parts), merged(p.held_out for p in parts), found)
         held_out = unseen(held_out, train, found)
@@ -143,7 +143,7 @@ def _checked(entries: list[Entry], origin: Path, findings: Findings) -> _Part:
 
 
 @contextmanager
-def _logged(problems: list[str]) -> Iterator[None]:
+def logged_problems(problems: list[str]) -> Iterator[None]:
     """On leaving, also by an error, which they may explain."""
     try:
         yield

@@ -52,6 +52,9 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
             They take precedence over `config`. None means the default.
     """
 
+    kind = "hit"
+    batches: Batches
+
     def __init__(
         self,
         data: Data | None = None,
@@ -80,7 +83,7 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
         paths = [str(path.resolve() if path.is_dir() else path) for path in data_paths(data)]
         facts = {"data": paths[0] if len(paths) == 1 else paths or None, "leaves": self.tree.leaf_paths}
         images = {"images": self.image_count, "images_digest": self.catalog.digest()}
-        self._begin({"model": "hit", **facts, **images, "backbone_digest": self._backbone_digest})
+        self._begin({**facts, **images, "backbone_digest": self._backbone_digest})
 
     def _read_data(self, data: Data, loader: str, stream: bool) -> None:
         config, trained = self.config, self._resumed["leaves"] if self._resumed else []

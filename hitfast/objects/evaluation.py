@@ -11,7 +11,7 @@ from PIL import ImageChops
 from torch import Tensor
 
 from hitfast.console import tracked
-from hitfast.data.catalog import Location, _logged
+from hitfast.data.catalog import Location, logged_problems
 from hitfast.data.datasets import spread
 from hitfast.data.files import Findings
 from hitfast.data.instances import Instance, union
@@ -89,7 +89,7 @@ class ObjectEvaluator:
         self._size, self._device, self._notes = model.config.size, model.device, list[str]()
         self._values = parse_values(model.config.mask_values if mask_values is None else mask_values)
         findings, self._cache = Findings(), FeatureCache()
-        with _logged(findings.problems):
+        with logged_problems(findings.problems):
             listing = read_masked(data, model.classes, findings, model.config.held_out)
             self._dino = placed(Dino(dino), model.device)
             self._detector = None if "detector" in skip else Detector(detector, model.device)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from hitfast.data.catalog import Location, _logged
+from hitfast.data.catalog import Location, logged_problems
 from hitfast.data.datasets import spread
 from hitfast.data.files import Findings
 from hitfast.data.masked import MaskedSet, map_scenes, read_masked
@@ -49,7 +49,8 @@ class ObjectTrainer(GANTrainer[ObjectConfig, ObjectModel]):
             method's settings. They take precedence over `config`. None means the default.
     """
 
-    batches: CropBatches  # type: ignore[assignment]
+    batches: CropBatches
+    kind = "objects"
 
     def __init__(
         self,
@@ -73,7 +74,7 @@ class ObjectTrainer(GANTrainer[ObjectConfig, ObjectModel]):
         if not isinstance(data, str | os.PathLike):
             raise InputError("give the data to train on: a folder of images and masks, or COCO annotations")
         findings = Findings()
-        with _logged(findings.problems if self.world.leads else []), self._memory_remedy():
+        with logged_problems(findings.problems if self.world.leads else []), self._memory_remedy():
             self.data = self._list(data, classes or (), findings)
             fills = self._resumed["fills"] if self._resumed else class_fills(self.data, self.config)
             with self._seeded():
@@ -83,7 +84,7 @@ class ObjectTrainer(GANTrainer[ObjectConfig, ObjectModel]):
             self._build()
         self._previews = [self._preview_scenes(name) for name in self.data.classes]
         facts = {"data": str(Path(data).expanduser().resolve()), "classes": self.data.classes, "fills": fills}
-        self._begin({"model": "objects", **facts, "images": examples.counts, "backbone_digest": self._backbone_digest})
+        self._begin({**facts, "images": examples.counts, "backbone_digest": self._backbone_digest})
 
     def _list(self, data: Location, classes: Sequence[str], findings: Findings) -> MaskedSet:
         found = read_masked(data, [classes] if isinstance(classes, str) else classes, findings, self.config.held_out)

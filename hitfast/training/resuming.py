@@ -32,10 +32,14 @@ def unmet_goal(position: Mapping[str, Any]) -> Goal | None:
     return None if out_of_time or (goal.steps is not None and position["step"] >= goal.steps) else goal
 
 
-def read_description(run: RunFolder) -> storage.Header:
+def read_description(run: RunFolder, kind: str = "hit") -> storage.Header:
     if not run.checkpoint.is_file():
         raise InputError(f"{run.path} has no checkpoint to resume from; leave out --resume to start a run")
-    return storage.read_json(run.config, "run")
+    description = storage.read_json(run.config, "run")
+    if description["model"] != kind:
+        command = "train" if description["model"] == "hit" else "train-objects"
+        raise InputError(f"{run.path} holds another kind of model; continue it with hitfast {command}")
+    return description
 
 
 def check_settings(run: RunFolder, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -9,14 +9,13 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from hitfast.data.batches import Batches
 from hitfast.data.catalog import HELD_OUT_SHARE
 from hitfast.errors import InputError, TrainingDiverged, listed
 from hitfast.training import resuming, storage
@@ -43,6 +42,17 @@ _MOST_SKIPPED = 20
 _MOST_SKIPPED_AT_THE_END = 2
 
 
+class BatchSource(Protocol):
+    """What the engine uses of `data.batches.Batches`."""
+
+    @property
+    def lost(self) -> InputError | None: ...
+
+    def load(self, step: int, part: int = 0, *, alone: bool = False) -> None: ...
+
+    def seconds_waited(self) -> float: ...
+
+
 class _Part(NamedTuple):
     """A step's work on one batch."""
 
@@ -57,7 +67,9 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     Under torchrun every process makes the same calls, and only the one that `world.leads` touches the run folder.
     """
 
-    batches: Batches
+    kind: str
+    """Of model, as a run folder names it."""
+    batches: BatchSource
     default_minutes = 5.0
 
     def __init__(
@@ -76,7 +88,9 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         self.device = choose_device(own_device(device))
         self.world = World.join(self.device)
         self.run = RunFolder(Path(out).expanduser())
-        self._resumed = self.world.from_leader(lambda: resuming.read_description(self.run)) if resume else None
+        self._resumed = (
+            self.world.from_leader(lambda: resuming.read_description(self.run, self.kind)) if resume else None
+        )
         if self._resumed:
             stored = dataclasses.asdict(configure(self._resumed["settings"], self.device.type))
             resuming.check_settings(self.run, stored, settings)
@@ -307,7 +321,13 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         """Restore the checkpoint, or claim the folder. Called last, so that a bad argument costs no earlier run."""
         settings = dataclasses.asdict(self.config)
         self.world.require_same(settings=settings, categories=facts.get("leaves"))
-        description = {**facts, "processes": self.world.size, "options": self._options, "settings": settings}
+        description = {
+            "model": self.kind,
+            **facts,
+            "processes": self.world.size,
+            "options": self._options,
+            "settings": settings,
+        }
         self.steps, self.seconds, self._unmet_goal = self.world.from_leader(lambda: self._open_run(description))
         self.world.copy_leaders(self.state.state_dict().values())
         for optimizer in self._optimizers():
