@@ -21,4 +21,4 @@ def load(path: str | os.PathLike[str], device: str | torch.device | None = None)
         return methods.restored(stored, device)
     from hitfast.hit import model
 
-    return model.load(path, device)
+    return model.restored(stored, device)

@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from hitfast.bench.object_steps import object_steps
 from hitfast.bench.op_cases import OpCase, headline_cases, two_level_tree
 from hitfast.bench.plain_hit import PlainNetworks, plain_step
 from hitfast.bench.timing import Timing, measure
+from hitfast.bench.trainers import measure_trainer
 from hitfast.data.catalog import read_catalog
 from hitfast.data.decoder import read_squares
 from hitfast.hit.config import configure
@@ -86,15 +87,7 @@ def step_suite(device: torch.device, backbone: str | None = None, **settings: An
         data = [(_photograph(i, 128), leaf) for i, leaf in enumerate(_TREE.leaf_paths)]
         with tempfile.TemporaryDirectory() as folder:
             trainer = HITTrainer(data, folder, device=device, recipe=recipe, backbone=backbone, **settings)
-            cycle = trainer.config.r1_every if trainer.config.r1_gamma else 1  # so that R1 steps are averaged in
-
-            def steps() -> None:
-                for _ in range(cycle):
-                    trainer.step()
-
-            timing = measure(steps, device, repeats=cycle, graph=False, warm_up=3 * on_gpu)
-        # The trainer replays its own graph, so a call is a replay.
-        return replace(timing, graph_ms=timing.called_ms if on_gpu else None)
+            return measure_trainer(trainer.step, trainer.config.r1_every if trainer.config.r1_gamma else 1, device)
 
     def plain(bf16: bool, compiled: bool, padding: str = "reflect") -> Timing:
         networks = _paper_networks(device, {**settings, "padding": padding})
@@ -169,7 +162,7 @@ def data_suite(device: torch.device, count: int = _LOADED_IMAGES) -> Iterator[Co
     yield Comparison(f"load {count} JPEGs, 512 to 128 px", variants, images=count)
 
 
-SUITES: dict[str, Callable[[torch.device], Iterator[Comparison]]] = {
+SUITES: dict[str, Callable[..., Iterator[Comparison]]] = {
     "ops": ops_suite,
     "step": step_suite,
     "translate": translate_suite,

@@ -14,7 +14,8 @@ from hitfast.errors import InputError, listed, printable
 
 def bench(
     suites: Annotated[
-        list[str] | None, Argument(metavar="[ops|step|translate|data]...", help="What to measure. By default, all.")
+        list[str] | None,
+        Argument(metavar="[ops|step|translate|data|objects]...", help="What to measure. By default, all."),
     ] = None,
     case: Annotated[str, Option(help="Only the cases whose names hold this text.")] = "",
     against: Annotated[
@@ -29,7 +30,7 @@ def bench(
     import torch
 
     from hitfast.bench import report, timing
-    from hitfast.bench.suites import BASELINES, SUITES, run, step_suite
+    from hitfast.bench.suites import BASELINES, SUITES, run
     from hitfast.training.devices import choose_device, choose_dtype, describe
 
     if unknown := [name for name in suites or [] if name not in SUITES]:
@@ -42,7 +43,7 @@ def bench(
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     makers = dict(SUITES)
-    makers["step"] = partial(step_suite, backbone=backbone)
+    makers |= {name: partial(SUITES[name], backbone=backbone) for name in ("step", "objects")}
     comparisons = [comparison for name in suites or SUITES for comparison in makers[name](chosen)]
     if not (wanted := [comparison for comparison in comparisons if case in comparison.case]):
         raise InputError(f"no case holds {case!r}; choose from {listed([c.case for c in comparisons])}")

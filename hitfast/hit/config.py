@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hitfast.errors import InputError
+from hitfast.gan.backbone import BACKBONE, NO_BACKBONE
 from hitfast.training.config import Config, setting
-
-NO_BACKBONE = "none"
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class HITConfig(Config):
     content_size: int = setting(16, 4)
     style_dim: int = setting(16, 1)
     padding: Literal["zeros", "reflect"] = "zeros"
-    backbone: str = "timm/resnet18.a1_in1k"
+    backbone: str = BACKBONE
     backbone_scale: float = setting(1.5, 0.25, 8)
     layout_size: int = setting(128, 16, 512)
 

@@ -24,8 +24,8 @@ from hitfast.hit.styles import is_style_file, load_styles, save_styles
 from hitfast.nn import NestedGaussians
 from hitfast.training import storage
 from hitfast.training.devices import choose_device, choose_dtype, placed
+from hitfast.training.model_files import StoredModel, read_model
 from hitfast.training.replay import Replays
-from hitfast.training.run_folder import MODEL_FILE
 
 if TYPE_CHECKING:
     from hitfast.data.catalog import Data
@@ -230,13 +230,14 @@ def _checked_seed(seed: int) -> int:
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device | None = None) -> HIT:
-    """Open a run folder or a model file, on the GPU if there is one."""
-    file = Path(path).expanduser()
-    if file.is_dir():
-        file /= MODEL_FILE
-        if not file.exists():
-            raise InputError(f"{path} has no {MODEL_FILE}; give the folder of a training run, or a model file")
-    header, tensors = storage.read_tensors(file, "model")
+    """`hitfast.load`, for what works only with HIT."""
+    return restored(read_model(path), device)
+
+
+def restored(stored: StoredModel, device: str | torch.device | None) -> HIT:
+    file, header, tensors = stored
+    if header["model"] != "hit":
+        raise InputError(f"{file} holds a model of {header['model']}, and this command takes one from `hitfast train`")
     with torch.random.fork_rng(devices=[]):
         model = HIT(HITConfig().updated(header["settings"]), CategoryTree(header["leaves"]))
     if _RECOGNISER in header:

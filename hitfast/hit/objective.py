@@ -126,22 +126,20 @@ class Objective:
 
         paths = self.hierarchy.paths[joined(real.nodes, fake.nodes)]
         verdicts = self.pixel_critic(joined(real.images, fake.images), paths)
-        terms = {"adversarial": _sum([telling_apart(config.adversarial_loss, v.realness) for v in verdicts])}
+        terms = {"adversarial": losses.total([telling_apart(config.adversarial_loss, v.realness) for v in verdicts])}
         class_losses = [self.hierarchy.classification_loss(v.logits[: sizes[0]], real.nodes) for v in verdicts]
-        terms["class"] = config.class_weight * _sum(class_losses)
+        terms["class"] = config.class_weight * losses.total(class_losses)
         if self.feature_critic:
             scores = self.feature_critic(list(map(joined, real.stages, fake.stages)), paths)
-            terms["feature"] = _sum([telling_apart("hinge", stage) for stage in scores]) / len(scores)
+            terms["feature"] = losses.total([telling_apart("hinge", stage) for stage in scores]) / len(scores)
         if with_r1:
             terms["r1"] = config.r1_every * config.r1_gamma / 2 * self._slope_at(real.images, paths[: sizes[0]])
         return terms
 
     def _slope_at(self, images: Tensor, paths: Tensor) -> Tensor:
-        """R1 (Mescheder et al., ICML 2018): the mean squared gradient of realness at real images."""
         images = images.detach().requires_grad_()
-        realness = _sum([verdict.realness.sum() for verdict in self.twice_differentiable_critic(images, paths)])
-        (gradient,) = torch.autograd.grad(realness, images, create_graph=True)
-        return gradient.to(realness.dtype).square().sum() / len(images)
+        realness = losses.total([verdict.realness.sum() for verdict in self.twice_differentiable_critic(images, paths)])
+        return losses.r1(realness, images)
 
     def own_terms(self, made: Pass, leaves: Tensor) -> Terms:
         """The generator's losses that no discriminator has a part in. `leaves` are the sources' own categories."""
@@ -176,12 +174,12 @@ class Objective:
             return ops.entropy_loss(by_source, tree.classes_below[made.targets], tree.level_sizes)
 
         terms: dict[str, Callable[[], Tensor]] = {
-            "adversarial": lambda: _sum([losses.adversarial(kind, v.realness, real=True) for v in verdicts]),
-            "class": lambda: _sum([tree.classification_loss(v.logits, seen.nodes) for v in verdicts]),
-            "entropy": lambda: _sum([entropy(v.logits) for v in verdicts]),
+            "adversarial": lambda: losses.total([losses.adversarial(kind, v.realness, real=True) for v in verdicts]),
+            "class": lambda: losses.total([tree.classification_loss(v.logits, seen.nodes) for v in verdicts]),
+            "entropy": lambda: losses.total([entropy(v.logits) for v in verdicts]),
         }
         if critic := self.feature_critic:
-            terms["feature"] = lambda: -_sum([s.mean() for s in critic(seen.stages, paths)]) / len(seen.stages)
+            terms["feature"] = lambda: -losses.total([s.mean() for s in critic(seen.stages, paths)]) / len(seen.stages)
         return self._weighted(terms)
 
     def _weighted(self, terms: dict[str, Callable[[], Tensor]]) -> Terms:
@@ -192,7 +190,3 @@ class Objective:
     def _layout_term(self, backbone: Callable[..., Any], made: Pass) -> Tensor:
         features = [backbone(images, self.config.layout_size, 2)[1] for images in (made.sources, made.translations)]
         return losses.layout_loss(*features)
-
-
-def _sum(values: list[Tensor]) -> Tensor:
-    return sum(values[1:], values[0])

@@ -19,8 +19,9 @@ from hitfast.ops.selfcheck import Sample
 def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], residual: Tensor | None = None) -> Tensor:
     """`relu(conv(x) + bias + residual)` for an odd kernel, zero-padded. cuDNN does all of it in the convolution."""
     padding = [side // 2 for side in weight.shape[2:]]
-    by_cudnn = x.is_cuda and torch.backends.cudnn.enabled and x.dtype == weight.dtype and x.dtype in KERNEL_DTYPES
-    if by_cudnn and runs_eagerly(x) and not torch.are_deterministic_algorithms_enabled():
+    covered = x.is_cuda and x.dtype == weight.dtype and x.dtype in KERNEL_DTYPES and runs_eagerly(x)
+    allowed = torch.backends.cudnn.enabled and not torch.are_deterministic_algorithms_enabled()
+    if covered and allowed and _CONV_OP.use_kernel(x):
         return _ConvRelu.apply(x, residual, weight, bias, stride, padding)
     y = F.conv2d(x, weight, bias, stride, padding)
     return (y if residual is None else y.add_(residual)).relu_()
@@ -94,6 +95,18 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     return reference_gradients(partial(_relu_pool_reference, bias=bias), [x], [True], grad)[0], None
 
 
+def _conv_samples(generator: torch.Generator) -> Iterator[Sample]:
+    """Whole numbers, so that rounding cannot flip a sign."""
+    shapes = (2, 16, 8, 8), (16, 16, 3, 3), (1, 16, 1, 1)
+    drawn = (torch.randint(-1, 2, shape, generator=generator) for shape in shapes)
+    x, weight, bias = (tensor.to(torch.bfloat16, memory_format=torch.channels_last) for tensor in drawn)
+
+    def call(adds: bool, x: Tensor) -> Tensor:
+        return conv_relu(x, weight.to(x), bias.flatten().to(x), (1, 1), x if adds else None)
+
+    yield from (Sample(partial(call, adds), [x]) for adds in (False, True))
+
+
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
     bias = torch.randint(-12, 4, (16,), generator=generator) / 8
     for dtype, size in zip(KERNEL_DTYPES, ((7, 10), (8, 9), (1, 6)), strict=True):
@@ -101,6 +114,7 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
         yield Sample(lambda x: relu_pool(x, bias.to(x.device)), [x])
 
 
+_CONV_OP = Op("conv_relu", {"cuda": "cuda"}, _conv_samples)
 _OP = Op("relu_pool", {"cuda": "cuda"}, _samples)
 _forward = define_operator(
     "relu_pool(Tensor x, Tensor bias) -> (Tensor, Tensor)", _run, _allocate, save=_save, backward=_differentiate
