@@ -38,23 +38,27 @@ def pair(images: Iterable[Path], masks: Path) -> tuple[dict[Path, list[Path]], l
     `name.jpg` owns `name.png`, `name.jpg.png`, `name_0.png`, `name_mask.png` and the files in `name/`. Among images of
     one name, a mask goes to the one whose folders end most like its own.
     """
-    owned: dict[Path, list[Path]] = {image: [] for image in images}
+    claims: dict[Path, dict[Path, int]] = {image: {} for image in images}
     by_name = defaultdict(list)
-    for image in owned:
+    for image in claims:
         for name in (image.stem, image.name):
             by_name[_key(name)].append(image)
-    strays = []
-    for mask in image_files(masks):
-        names = _owner_names(mask, numbered_first=masks.name.lower().endswith("_seg"))
-        if mask.parent != masks:  # where `name/0.png` must not go to the image `0.jpg`
-            names.insert(0, mask.parent.name)
-        if owners := next(filter(None, (by_name.get(_key(name)) for name in names)), None):
-            likeness = [_shared_ending(owner.parent.parts, mask.parent.parts) for owner in owners]
-            for owner, alike in zip(owners, likeness, strict=True):
-                owned[owner] += [mask] * (alike == max(likeness))
-        else:
-            strays.append(mask)
-    return owned, strays
+    files, mirrored = image_files(masks), {image.parent.name for image in claims}
+    for mask in files:
+        names, folders = _owner_names(mask, numbered_first=masks.name.lower().endswith("_seg")), mask.parent.parts
+        if mask.parent != masks and folders[-1] not in mirrored and _key(folders[-1]) in by_name:
+            names, folders = [folders[-1]], folders[:-1]
+        owners = next(filter(None, (by_name.get(_key(name)) for name in names)), [])
+        likeness = {owner: _shared_ending(owner.parent.parts, folders) for owner in owners}
+        for owner in _likest(likeness):
+            claims[owner][mask] = likeness[owner]
+    owned = {image: _likest(likeness) for image, likeness in claims.items()}
+    return owned, sorted(set(files).difference(*owned.values()))
+
+
+def _likest(likeness: dict[Path, int]) -> list[Path]:
+    most = max(likeness.values(), default=0)
+    return [path for path, alike in likeness.items() if alike == most]
 
 
 def _owner_names(mask: Path, numbered_first: bool) -> list[str]:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,7 +71,7 @@ def read_masked(
         findings.problems += [problem for own in problems.values() for problem in own]
         raise InputError(f"{origin} holds no images with masks; expected {_LAYOUTS}")
     names = _names(sorted({photo.category for photo in photos}), classes, origin)
-    findings.problems += [problem for category in names for problem in problems.get(category, ())]
+    findings.problems += [problem for category in (*names, "") for problem in problems.get(category, ())]
     chosen = [photo._replace(category=name) for old, name in names.items() for photo in photos if photo.category == old]
     split_is_given = any(photo.held_out for photo in chosen)
     if not split_is_given:
@@ -132,22 +134,32 @@ def _folder_pairs(root: Path) -> Iterator[tuple[tuple[str, ...], Path]]:
 
 
 def _list_folders(root: Path, problems: dict[str, list[str]]) -> Iterator[Photo]:
-    pairs = list(_folder_pairs(root))
-    for names, masks in pairs:
-        if domain := _DOMAIN_FOLDER.fullmatch(names[-1]):
-            category, splits = domain[2].upper(), [domain[1].lower()]
+    """A class is named by the first level of folders at which the images differ, splits aside."""
+    found: list[tuple[list[str], bool, Path, list[Path]]] = []
+    for names, masks in _folder_pairs(root):
+        owned, strays = pair(image_files(folder := root.joinpath(*names)), masks)
+        problems.setdefault("", []).extend(f"No image: the mask {mask} belongs to none" for mask in strays)
+        found += [(*_place(names, image.parent.relative_to(folder).parts), image, own) for image, own in owned.items()]
+    levels = list(zip_longest(*{tuple(folders) for folders, *_ in found}))
+    level = next((i for i, names in enumerate(levels) if len(set(names) - {None}) > 1), len(levels) - 1)
+    for folders, held_out, image, own in found:
+        category = folders[level] if 0 <= level < len(folders) else root.resolve().name
+        if own:
+            yield Photo(image, unicodedata.normalize("NFC", category), tuple(own), held_out)
         else:
-            parts = names[:-1] if names[-1].lower() == "images" else names
-            # The first of `train/train/images` is a split, and the second a vehicle.
-            splits = [part for part in parts if part.lower() in HELD_OUT_BY_SPLIT][: len(parts) > 1]
-            rest = [part for i, part in enumerate(parts) if not splits or i != parts.index(splits[0])]
-            category = "/".join(as_category(rest[-1:] or [root.resolve().name]))
-        held_out = any(HELD_OUT_BY_SPLIT.get(split.lower()) for split in splits)
-        owned, strays = pair(image_files(root.joinpath(*names)), masks)
-        own = problems.setdefault(category, [])
-        own += [f"No mask: {image} has none in {masks}" for image, files in owned.items() if not files]
-        own += [f"No image: the mask {mask} belongs to none" for mask in strays]
-        yield from (Photo(image, category, tuple(files), held_out) for image, files in owned.items() if files)
+            problems.setdefault(unicodedata.normalize("NFC", category), []).append(f"No mask: {image} has none")
+
+
+def _place(outer: tuple[str, ...], inner: tuple[str, ...]) -> tuple[list[str], bool]:
+    """The folders that may name an image's class, and whether it is held out. `outer` ends in the paired folder."""
+    if domain := _DOMAIN_FOLDER.fullmatch(outer[-1]):
+        return [domain[2].upper()], HELD_OUT_BY_SPLIT.get(domain[1].lower(), False)
+    folders = [*(outer[:-1] if outer[-1].lower() == "images" else outer), *inner]
+    # Only the first: in `test/train/images` the second is a vehicle.
+    if len(folders) > 1 and (split := next((name for name in folders if name.lower() in HELD_OUT_BY_SPLIT), None)):
+        folders.remove(split)
+        return folders, HELD_OUT_BY_SPLIT[split.lower()]
+    return folders, False
 
 
 def _list_coco(files: list[Path]) -> Iterator[Photo]:

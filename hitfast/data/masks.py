@@ -110,7 +110,8 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
     if not least and not between.any():
         return levels > 0
     present = np.unique(levels).tolist()
-    is_soft = lossy or (len(present) > 3 and _flat_share(levels, between) < _MOST_FLAT_IF_SOFT)
+    may_be_soft = len(present) > 3 or (most == 255 and not 64 <= present[1] < 192)  # and not a trimap's thin band
+    is_soft = lossy or (may_be_soft and _flat_share(levels, between) < _MOST_FLAT_IF_SOFT)
     if is_soft and most >= 128 and least < most / 8:
         return levels > most / 2
     if not least and not is_soft and (most != _VOID or present[-2] <= _MOST_IDS_BESIDE_VOID):

@@ -32,6 +32,18 @@ def test_images_beside_masks(tmp_path, pattern):
     ]
 
 
+def test_classes_may_lie_inside_the_paired_folders_and_have_subfolders(tmp_path):
+    write(tmp_path / "images", "train/cat/white/1.jpg", "train/dog/white/1.jpg", "val/cat/2.jpg")
+    write(tmp_path / "masks", "train/cat/white/1.png", "train/dog/white/1_0.png", "val/cat/2.png", "val/dog/2.png")
+    findings = Findings()
+    assert listing(tmp_path, findings=findings) == [
+        ("cat", "1.jpg", ["1.png"], False),
+        ("cat", "2.jpg", ["2.png"], True),
+        ("dog", "1.jpg", ["1_0.png"], False),
+    ]
+    assert "dog/2.png belongs to none" in findings.problems[0]
+
+
 def test_each_mask_finds_its_own_image(tmp_path):
     write(tmp_path / "cat/images", "a.jpg", "a_1.jpg", "b.jpg", "c.jpg", "0.jpg", "lonely.jpg")
     write(tmp_path / "cat/masks", "a.png", "a_1.png", "a_2.png", "b_mask.png", "c/0.png", "0.jpg.png", "stray.png")

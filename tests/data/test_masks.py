@@ -53,6 +53,7 @@ ONE = {
     "red": np.dstack([np.array(GREY), 0 * A, 0 * A]).astype(np.uint8),
     "white first in the palette": paletted(~A, [255, 255, 255, 0, 0, 0]),
     "colour first in the palette": paletted(~A, [255, 0, 0, 0, 0, 0]),
+    "stray 1": np.where(disc((40, 2, 41, 2)), 1, A * 255).astype(np.uint8),
     "void": np.where(B, 255, A).astype(np.uint8),
 }
 TWO = {
