@@ -60,7 +60,7 @@ class Evaluator:
         self._seed = seed
         self._lpips = None if "diversity" in self._skip else placed(Lpips(os.fspath(vgg)), model.device)
         self._judge = Judge(
-            choose(data, model.tree, model.config.held_out, model.config.size, None),
+            choose(data, model.tree, model.config.held_out, model.config.size, model.origin),
             model.tree,
             model.config.size,
             model.device,

@@ -47,6 +47,7 @@ class HIT(nn.Module):
         self.generator = Generator(config)
         self.gaussians = NestedGaussians(len(tree), config.style_dim)
         self.recogniser: Recogniser | None = None  # not a module: it has no part in training
+        self.origin: Path | None = None  # the file, beside which a run may say what the model was trained on
         self._replays = Replays()
 
     def forward(self, images: Tensor, styles: Tensor) -> Tensor:
@@ -246,4 +247,5 @@ def restored(stored: StoredModel, device: str | torch.device | None) -> HIT:
             header[_RECOGNISER], {name.partition(".")[2]: tensors.pop(name) for name in names}
         )
     storage.restore(model, tensors, file)
+    model.origin = file.absolute()
     return placed(model, choose_device(device)).eval()

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from hitfast.gan.backbone import load_resnet
 from hitfast.gan.trainer import GANTrainer
 from hitfast.hit.config import HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
-from hitfast.hit.model import HIT
+from hitfast.hit.model import HIT, load
 from hitfast.hit.objective import Critics
 from hitfast.hit.recogniser import Recogniser
 from hitfast.hit.step import Step
@@ -134,12 +135,16 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
         self._step = Step(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler, self.dtype)
         self.state.update(self._step.state)
         self._result = self._step.result
-        if backbone:
-            with self._seeded():
-                resnet = load_resnet(self._moved_backbone or config.backbone)
-            self._result.recogniser = Recogniser.fit(
-                resnet, self.catalog.train, config.size, config.backbone_size, device
-            )
+        self._result.recogniser = self._recogniser() if backbone else None
+
+    def _recogniser(self) -> Recogniser:
+        """A resumed run keeps its own, so that a reference image keeps its leaf."""
+        with suppress(InputError):
+            if self._resumed and (stored := load(self.run.model, "cpu").recogniser):
+                return stored
+        with self._seeded():
+            resnet = load_resnet(self._moved_backbone or self.config.backbone)
+        return Recogniser.fit(resnet, self.catalog.train, self.config.size, self.config.backbone_size, self.device)
 
     def _kind_of_step(self, step: int) -> bool:
         """Whether the step has the R1 penalty."""
@@ -153,6 +158,7 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
 
     def _save_model(self, path: Path) -> None:
         self._result.save(path)
+        self._result.origin = path.absolute()
 
     @torch.no_grad()
     def sample_sheet(self) -> Image.Image:

@@ -1,17 +1,20 @@
 """Translators with known faults stand in for trained models, so that each score has a right answer."""
 
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from hitfast import HIT, InputError
+from hitfast import HIT, InputError, load
 from hitfast.data.images import from_pixels, square
 from hitfast.data.tree import CategoryTree
 from hitfast.hit.config import HITConfig
 from hitfast.hit.evaluation import Evaluator
+from hitfast.metrics.photographs import choose, of_each_leaf
 from tests import tiny, tiny_networks
 from tests.conftest import ON_GPU
 
@@ -136,6 +139,41 @@ def test_without_held_out_images_the_report_says_so(folder):
     report = evaluator(folder, data="data/test")(Painter(recolour))
     assert report.held_out == {}
     assert report.counts["training_sources"] == 24
+
+
+def test_images_of_several_categories_are_one_source_and_right_under_each(folder, tmp_path):
+    lines = ["path,category,split"]
+    for file in sorted((folder / "data").rglob("*.png")):
+        split, species, colour = file.parts[-4:-1]
+        lines.append(f"{file},species/{species}|colour/{colour},{split}")
+    (tmp_path / "both.csv").write_text("\n".join(lines))
+    leaves = ["species/cat", "species/dog", *(f"colour/{leaf[4:]}" for leaf in COLOURS)]
+    model = Painter(lambda images, _: images, CategoryTree(leaves))
+    report = evaluator(folder, model, tmp_path / "both.csv", samples=200)(model)
+    assert (report.counts["held_out_sources"], report.counts["training_images"]) == (24, 80)
+    assert report["source_match"] == 1
+    assert report.held_out["accuracy/leaves"] > 0.9
+
+
+def test_other_data_is_held_out_against_the_runs_own(folder, tmp_path, caplog):
+    own = shutil.copytree(folder / "data/train", tmp_path / "own")
+    tiny.trainer(tmp_path / "run", data=own, held_out=0).fit(steps=1, progress=False)
+    model = load(tmp_path / "run", "cpu")
+
+    def counts(data):
+        return evaluator(folder, model, data, skip=["fid", "diversity", "like"])(model).counts
+
+    for data in ("data/test", "data"):  # the second has copies of the training images too
+        assert (counts(data)["held_out_sources"], counts(data)["training_images"]) == (24, 80)
+    moved = own.rename(tmp_path / "moved")
+    assert "training_images" not in counts("data/test")
+    assert "Memorisation is not scored" in caplog.text
+    assert counts(moved)["training_images"] == 80
+
+
+def test_a_leaf_that_joins_folders_is_compared_with_all_of_them(folder):
+    training = choose(folder / "data", CategoryTree(["cat", "dog"]), 0, 32, None).training
+    assert {Path(source).parent.name for source, _ in of_each_leaf(training, 10)} == {"black", "red", "blue", "green"}
 
 
 def test_categories_are_matched_by_path(folder, caplog):

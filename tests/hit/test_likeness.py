@@ -42,6 +42,8 @@ def test_a_reference_gets_a_style_of_its_leaf_from_the_model_file_alone(tmp_path
     data = [(photograph(leaf, seed), leaf) for leaf in COLOURS for seed in range(6)]
     options = {"backbone": tmp_path / "backbone", "gaussian_fit_steps": 200, "device": device}
     trained = tiny.trainer(tmp_path / "run", data=data, **options).fit(steps=1, progress=False)
+    resumed = tiny.trainer(tmp_path / "run", data=data[1:], resume=True, **options).model()
+    assert torch.equal(resumed.recogniser.tensors["weight"], trained.recogniser.tensors["weight"])
     (tmp_path / "backbone/model.safetensors").unlink()
     model = hitfast.load(tmp_path / "run", device)
     references = from_pixels(torch.stack([square(photograph(leaf, 99), 32) for leaf in COLOURS]))
