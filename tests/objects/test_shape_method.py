@@ -1,8 +1,11 @@
 """The shape transformer, the painters and the inpainters together, on three classes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import hitfast
 from hitfast import ObjectTrainer, ops
@@ -138,6 +141,13 @@ def test_a_resumed_run_equals_an_unbroken_one(data, tmp_path):
     trainer(data, tmp_path / "b").fit(steps=2, progress=False)
     resumed = ObjectTrainer(out=tmp_path / "b", resume=True, device="cpu").fit(steps=4, progress=False)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+def test_a_format_1_model_translates_as_it_did():
+    folder = Path(__file__).parents[1] / "fixtures" / "format-1"
+    stored, mask = hitfast.load(folder / "shape.safetensors", "cpu"), shape_mask("ellipse", 1.5, 1.2)
+    (picture,) = stored.translate(tiny.picture(size=(96, 96)), mask, to="triangle")
+    assert np.abs(np.asarray(picture, float) - np.asarray(Image.open(folder / "shape.png"))).mean() < 0.2
 
 
 @pytest.mark.parametrize(
