@@ -86,6 +86,13 @@ def read_examples(
     return Examples(pixels, list(map(len, found)), [[one.extra for one in own] for own in found])
 
 
+def mean_mask_overlap(examples: Examples) -> float:
+    """The soft IoU of the classes' mean masks, mirrored as in training: 1 if they have the same shapes."""
+    means = np.stack([own.numpy().mean(0) for own in examples.pixels[..., 3].split(examples.counts)])
+    means += means[..., ::-1]
+    return float(means.min(0).sum() / means.max(0).sum())
+
+
 def _by_class(
     function: Callable[[Photo, Scene], list[T]], data: MaskedSet, config: ObjectConfig, findings: Findings
 ) -> list[list[T]]:

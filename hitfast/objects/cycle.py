@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hitfast.errors import InputError
 from hitfast.gan import losses
+from hitfast.objects.batches import mean_mask_overlap
 from hitfast.objects.config import INPAINTER_STRIDE, ObjectConfig, recipe_settings
 from hitfast.objects.critics import Critics
 from hitfast.objects.generators import FastGenerator, PaperGenerator, residual_blocks
@@ -29,6 +31,9 @@ class CycleConfig(ObjectConfig):
     block: Literal["residual", "bottlenext"] = "residual"
     cycle_weight: float = 4.0
     identity_weight: float = 0.0
+    layout_weight: float = 2.0
+    edge_weight: float = 0.7
+    keep_pose: Literal["auto", "always"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,7 +48,15 @@ class CycleConfig(ObjectConfig):
 
 
 _PYRAMID = {"branches": 2, "block": "bottlenext", "clean": True, "rescale": True}
-_PAPER = {"halvings": 2, "blocks": 9, "cycle_weight": 10.0, "identity_weight": 10.0}
+_PAPER = {
+    "halvings": 2,
+    "blocks": 9,
+    "cycle_weight": 10.0,
+    "identity_weight": 10.0,
+    "layout_weight": 0.0,
+    "edge_weight": 0.0,
+}
+_UNLIKE, _ALIKE = 0.7, 0.8  # overlaps of the classes' mean masks
 _PAPER_SIZES = {"split": 200, "pyramid": 384}
 _FAST_ON_CPU = {"width": 16, "blocks": 3}
 
@@ -92,6 +105,10 @@ class CycleStep(Step):
     def __init__(self, model: CycleModel, tools: Tools) -> None:
         super().__init__(config := model.config)
         self._config, self._generators = config, list(map(tools.compiler, model.generators))
+        self._backbone = tools.compiler(tools.backbone) if tools.backbone else None
+        # The structure losses hold an outline too, so classes of different shapes train without them.
+        likeness = np.interp(mean_mask_overlap(tools.batches.examples), (_UNLIKE, _ALIKE), (0, 1))
+        self._structure_gain = 1.0 if config.keep_pose == "always" else float(likeness)
         self.critics = placed(Critics(config, len(model.classes), tools), model.device)
         self._adam, self._critic_adam = adam(model.generators, config), adam(self.critics, config)
         self.state = {"critics": self.critics, "generator_adam": self._adam, "critic_adam": self._critic_adam}
@@ -119,4 +136,15 @@ class CycleStep(Step):
             fake_a, fake_b = to_a(b), to_b(a)
         if config.cycle_weight:
             terms["cycle"] = config.cycle_weight * losses.l1(torch.cat([to_a(fake_b), to_b(fake_a)]), real)
-        return torch.cat([fake_a, fake_b]), terms
+        fake = torch.cat([fake_a, fake_b])
+        return fake, terms | self._structure_terms(torch.cat([b, a])[:, :3], fake[:, :3])
+
+    def _structure_terms(self, sources: Tensor, translations: Tensor) -> Terms:
+        """HIT's losses that keep a pose, which a cycle alone does not."""
+        config, gain, terms = self._config, self._structure_gain, {}
+        if gain and config.layout_weight and self._backbone:
+            features = [self._backbone(images, config.size, 2)[1] for images in (sources, translations)]
+            terms["layout"] = gain * config.layout_weight * losses.layout_loss(*features)
+        if gain and config.edge_weight:
+            terms["edge"] = gain * config.edge_weight * losses.edge_loss(sources, translations)
+        return terms

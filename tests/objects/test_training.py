@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,8 @@ from tests import tiny
 from tests.objects import small, toy_scores
 from tests.training.test_graphs import pretend_cuda_graphs
 
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+
 
 @pytest.fixture(params=["split fast", "pyramid fast", "split paper", "pyramid paper"])
 def recipe(request, tmp_path):
@@ -20,7 +25,7 @@ def recipe(request, tmp_path):
     if name == "paper":
         return small.PAPER | {"method": method}
     tiny.write_backbone(tmp_path / "net")
-    return small.FAST | {"method": method, "backbone": tmp_path / "net"}
+    return small.FAST | {"method": method, "backbone": tmp_path / "net", "keep_pose": "always"}
 
 
 @pytest.mark.parametrize("recipe", ["pyramid fast", "split paper"], indirect=True)
@@ -73,6 +78,20 @@ def test_a_resumed_run_equals_an_unbroken_one_and_its_model_loads(tmp_path):
     assert hitfast.load(tmp_path / "parts", "cpu").translate(*example) == model.translate(*example)
     with pytest.raises(InputError, match="keeps its classes"):
         ObjectTrainer(out=tmp_path / "parts", resume=True, device="cpu", classes=["triangle", "circle"])
+
+
+@pytest.mark.parametrize("name", ["pyramid-fast", "split-paper"])
+def test_a_model_of_format_1_still_gives_its_picture(name):
+    model = hitfast.load(FORMAT_1 / f"{name}.safetensors", "cpu")
+    (picture,) = model.translate(tiny.picture(), small.rectangle((40, 40), 8, 10, 30, 34), to="triangle")
+    assert np.abs(np.asarray(picture, int) - Image.open(FORMAT_1 / f"{name}.png")).mean() < 0.5
+
+
+def test_poses_are_kept_only_between_classes_of_like_shapes(tmp_path):
+    for name in "ab":
+        shutil.copytree(small.shapes(tmp_path / "shapes") / "train/circle", tmp_path / "alike" / name)
+    assert "generator/edge" in small.trainer(tmp_path / "one", data=tmp_path / "alike").step()
+    assert "generator/edge" not in small.trainer(tmp_path / "other").step()
 
 
 def test_a_step_moves_every_network(tmp_path):
