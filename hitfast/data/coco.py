@@ -47,9 +47,9 @@ class Annotation:
             return rle.decode(shape)
         parts = [shape] if shape and not isinstance(shape[0], list) else shape or []
         # A part of fewer than three points has no area, and pycocotools would read one of two points as a box.
-        polygons = [part[: len(part) // 2 * 2] for part in parts if len(part) >= 6]
+        polygons = [list(map(float, part[: len(part) // 2 * 2])) for part in parts if len(part) >= 6]
         if not all(np.abs(polygon).max() <= _MOST_OVERHANG * max(width, height) for polygon in polygons):
-            raise ValueError("a polygon lies far outside the image")
+            raise ValueError("a point is not a number, or lies far outside the image")
         return rle.decode(rle.merge(rle.frPyObjects(polygons, height, width))) if polygons else np.zeros((0, 0))
 
 
@@ -88,7 +88,7 @@ def has_segmentations(file: Path) -> bool:
 def read_coco(path: Path) -> CocoFile:
     try:
         content = json.loads(path.read_bytes())
-        names = {str(category["id"]): category["name"] for category in content["categories"]}
+        names = {str(category["id"]): str(category["name"]).strip() for category in content["categories"]}
         sizes = {str(image["id"]): (int(image["width"]), int(image["height"])) for image in content["images"]}
         found = defaultdict(list)
         for entry in content["annotations"]:

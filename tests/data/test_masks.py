@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageDraw, ImageFilter
-from pycocotools import mask as rle
-from pycocotools.coco import COCO
 
 from hitfast.data.coco import Annotation, read_coco
 from hitfast.data.instances import Box, union
@@ -113,6 +111,8 @@ def test_a_mask_of_another_size_is_refused():
 
 
 def test_coco_segmentations_in_every_form():
+    from pycocotools import mask as rle
+
     def decoded(segmentation):
         return whole(Annotation("sheep", segmentation, SIZE, False).mask().instances)
 
@@ -121,7 +121,7 @@ def test_coco_segmentations_in_every_form():
     for counts in (runs, compressed["counts"].decode()):
         np.testing.assert_array_equal(decoded({"size": [40, 60], "counts": counts}), [A])
     assert decoded([square])[0].sum() == 100
-    np.testing.assert_array_equal(decoded([[1, 1, 30, 30], [], [*square, 5], [3, 3]]), decoded([square]))
+    np.testing.assert_array_equal(decoded([[1, 1, 30, 30], [], [*map(str, square), 5], [3, 3]]), decoded([square]))
     assert decoded([]) == decoded([[1, 1, 30, 30]]) == []
     for damaged in ({"size": [40, 60], "counts": [5, 5]}, [[0, 0, 1e9, 0, 5, 5]], {"counts": "x"}):
         with pytest.raises(InputError, match="damaged segmentation"):
@@ -137,6 +137,8 @@ def test_annotations_without_segmentations_are_refused(tmp_path):
 
 
 def test_real_annotations_equal_pycocotools():
+    from pycocotools.coco import COCO
+
     file = real_data("coco-sample/annotations/instances.json")
     theirs, ours, count = COCO(file), read_coco(file), 0
     for number, image in theirs.imgs.items():
