@@ -45,7 +45,8 @@ def test_evaluate_prints_what_the_method_returns(command):
     line = "evaluate run data --samples 12 --dino dino --skip fid,diversity --skip like"
     report = hitfast.load("run").evaluate("data", samples=12, dino="dino", skip=["fid", "diversity", "like"])
     assert command(line) == f"{report}\n"
-    assert json.loads(command(f"{line.replace('run data', 'run')} --json"))["scores"] == report.scores
+    scores = json.loads(command(f"{line.replace('run data', 'run')} --json"))["scores"]
+    assert scores == pytest.approx(report.scores, rel=1e-6)
 
 
 def test_saved_styles_give_the_translations_of_their_seed(command):

@@ -241,4 +241,4 @@ def test_the_losses_follow_the_same_curves_with_the_kernels_on_and_off(tmp_path,
         with_kernels = curves("on")
     with ops.reference_only():
         torch.testing.assert_close(with_kernels, curves("off"), rtol=0.03, atol=0.01)
-    assert {step.path for step in taken} == ({"cuda", "triton"} if recipe is tiny.PAPER else {"cuda"})
+    assert {step.path for step in taken} == {"cuda", "triton"}
