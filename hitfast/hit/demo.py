@@ -22,6 +22,7 @@ SETTINGS = {
     "content_size": 8,
     "augment": False,
     "lr": 2e-3,
+    "lr_halving_steps": 700,  # at the full rate training relapses now and then, and could end in a relapse
     "ema_rate": 5e-3,
     "r1_gamma": 0.05,
     "class_weight": 1.0,
