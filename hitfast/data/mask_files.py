@@ -9,7 +9,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from hitfast.data.files import image_files
+from hitfast.data.files import IMAGE_NAME, image_files
 
 _ENDING = re.compile(r"(.*?)(?:[_-](?:mask|seg))?(?:[_-]\d+)?(?:[_-](?:mask|seg))?", re.I | re.S)
 
@@ -28,8 +28,18 @@ def masks_beside(images: Iterable[Path]) -> tuple[dict[Path, list[Path]], list[P
         named = (parent for parent in image.absolute().parents if parent.name)
         if folder := next(filter(None, map(nearest, named)), None):
             by_folder[folder].append(image)
-    paired = [pair(own, folder) for folder, own in by_folder.items()]
+    paired = [pair_among_siblings(own, folder) for folder, own in by_folder.items()]
     return dict(ChainMap(*(owned for owned, _ in paired))), [mask for _, strays in paired for mask in strays]
+
+
+def pair_among_siblings(images: Sequence[Path], masks: Path) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """`pair` for some of a folder's images. The masks of the others stay theirs, and are returned with the strays."""
+    asked = {image.absolute() for image in images}
+    folders = {image.parent for image in asked}
+    siblings = {file for folder in folders for file in folder.iterdir() if IMAGE_NAME.fullmatch(file.name)}
+    owned, strays = pair(asked | siblings, masks)
+    kept = {image: owned[image.absolute()] for image in images}
+    return kept, sorted(set(strays).union(*owned.values()).difference(*kept.values()))
 
 
 def pair(images: Iterable[Path], masks: Path) -> tuple[dict[Path, list[Path]], list[Path]]:
@@ -44,16 +54,32 @@ def pair(images: Iterable[Path], masks: Path) -> tuple[dict[Path, list[Path]], l
         for name in (image.stem, image.name):
             by_name[_key(name)].append(image)
     files, mirrored = image_files(masks), {image.parent.name for image in claims}
+    differs = cache(_mirrors_another_folder)
     for mask in files:
         names, folders = _owner_names(mask, numbered_first=masks.name.lower().endswith("_seg")), mask.parent.parts
         if mask.parent != masks and folders[-1] not in mirrored and _key(folders[-1]) in by_name:
             names, folders = [folders[-1]], folders[:-1]
         owners = next(filter(None, (by_name.get(_key(name)) for name in names)), [])
+        owners = [owner for owner in owners if not differs(owner.parent, masks, folders[len(masks.parts) :])]
         likeness = {owner: _shared_ending(owner.parent.parts, folders) for owner in owners}
         for owner in _likest(likeness):
             claims[owner][mask] = likeness[owner]
     owned = {image: _likest(likeness) for image, likeness in claims.items()}
     return owned, sorted(set(files).difference(*owned.values()))
+
+
+def _mirrors_another_folder(images: Path, masks: Path, subfolders: tuple[str, ...]) -> bool:
+    """Whether `masks/subfolders` stands for some other folder than `images`, as `masks/train` beside `images/test`."""
+    images, masks = images.absolute(), masks.absolute()
+    shared = _shared_ending(images.parts, subfolders)
+    above = [images, *images.parents][shared:]
+    if shared == len(subfolders) or not above:
+        return False
+    own, theirs = above[0], masks.joinpath(*subfolders[: len(subfolders) - shared])
+    if own.name and mask_folder_of(own) in (masks, theirs):
+        return False
+    in_mirrored_tree = any(mask_folder_of(folder) == masks for folder in above[1:] if folder.name)
+    return in_mirrored_tree or (own.parent / theirs.name).is_dir() or (theirs.parent / own.name).is_dir()
 
 
 def _likest(likeness: dict[Path, int]) -> list[Path]:

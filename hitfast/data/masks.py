@@ -11,6 +11,14 @@ from torch import Tensor
 
 from hitfast.data.images import ImageLike, opened, orientation
 from hitfast.data.instances import Box, Instance
+from hitfast.data.mask_evidence import (
+    border_share,
+    flat_share,
+    has_middle_regions,
+    is_trimap,
+    rises_gradually,
+    snaps_to,
+)
 from hitfast.errors import InputError, listed
 
 MOST_INSTANCES = 1000
@@ -18,6 +26,8 @@ _VOID = 255  # PASCAL VOC's and DAVIS's unlabelled band
 _MOST_IDS_BESIDE_VOID = 63
 _MOST_FLAT_IF_SOFT = 0.5
 _GREY_SPREAD = 8
+_MOST_PAINTS = 64
+_JPEG_COLOUR_SPREAD = 48
 
 
 class Mask(NamedTuple):
@@ -63,23 +73,37 @@ def _from_image(image: Image.Image, values: Sequence[int]) -> Mask:
 
 
 def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
+    lossy = image.format == "JPEG"
+    if image.mode == "1" and not values:
+        return _labels(np.asarray(image.convert("L")), values)
     if image.mode in ("1", "L", "F") or image.mode.startswith("I") or (image.mode == "P" and values):
-        return _labels(np.asarray(image), values, lossy=image.format == "JPEG")
+        return _labels(np.asarray(image), values, lossy)
     pixels = np.asarray(image.convert("RGBA"))
     red, green, blue, alpha = np.moveaxis(pixels, 2, 0)
+    visible = alpha > alpha.max() / 2 if alpha.min() < 128 else np.ones(alpha.shape, bool)
+    if not visible.any():
+        return visible
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
     is_grey = (brightest - darkest).max() <= _GREY_SPREAD
-    if image.mode == "P" and not is_grey and _has_background_index(image, brightest, alpha):
-        indices = np.asarray(image)
-        return np.where(indices == _VOID, 0, indices)
-    if alpha.min() < 128 and alpha.max() > 0 and not values:  # a cut-out, or paint on a clear layer
-        return alpha > alpha.max() / 2
-    if is_grey:
-        return _labels(brightest, values, lossy=image.format == "JPEG")
     colours = (red.astype(np.int32) << 16) | (green.astype(np.int32) << 8) | blue
+    if values and is_grey:
+        return np.asarray(_labels(brightest, values, lossy) & visible)
+    if values and lossy:
+        named = [np.array([value >> 16, value >> 8 & 255, value & 255], np.int32) for value in values]
+        return np.asarray(np.any([np.abs(pixels[..., :3] - one).max(2) <= _JPEG_COLOUR_SPREAD for one in named], 0))
     if values:
-        return np.isin(colours, values)
-    if image.format != "JPEG" and not brightest.min() and _flat_share(colours, colours > 0) > _MOST_FLAT_IF_SOFT:
+        return np.asarray(np.isin(colours, values) & visible)
+    if image.mode == "P" and _has_background_index(np.asarray(image), brightest * visible, visible, is_grey):
+        indices = np.asarray(image)
+        return _ids(np.where(indices == _VOID, 0, indices))
+    if not visible.all():
+        black = visible & (brightest <= _GREY_SPREAD)
+        if border_share(black) <= 0.5 or (black == visible).all():
+            return _on_clear_layer(colours, visible)
+        brightest, colours = brightest * visible, colours * visible
+    if is_grey:
+        return _labels(brightest, values, lossy)
+    if not lossy and not brightest.min() and flat_share(colours, colours > 0) > _MOST_FLAT_IF_SOFT:
         return colours
     raise InputError(
         "the mask has colours, but is not flat colours on black; save it in grey, or name the object's colours with "
@@ -87,10 +111,39 @@ def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
     )
 
 
-def _has_background_index(image: Image.Image, brightest: np.ndarray, alpha: np.ndarray) -> bool:
-    """False if an optimiser has reordered the palette, so that index 0 is some object's colour."""
-    first = np.asarray(image) == 0
-    return bool(first.any() and not (brightest[first].any() and alpha[first].any()))
+def _on_clear_layer(colours: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """A few flat paints are an instance each, and a cut-out is one."""
+    paints = np.unique(colours[visible]).tolist()
+    if paints == [0, 0xFFFFFF]:
+        raise InputError("the mask has black, white and clear parts; name the object with --mask-values 255 or 0")
+    labels = (colours + 1) * visible
+    if len(paints) <= _MOST_PAINTS and all(
+        flat_share(labels, labels == one + 1) > _MOST_FLAT_IF_SOFT for one in paints
+    ):
+        return np.asarray(labels)
+    return visible
+
+
+def _has_background_index(indices: np.ndarray, brightest: np.ndarray, visible: np.ndarray, is_grey: bool) -> bool:
+    """False if the colours are to be read instead, as when an optimiser has made index 0 some object's."""
+    first = indices == 0
+    if not first.any() or not brightest[first].any():
+        return bool(first.any() and not is_grey)
+    if not visible.all() or border_share(brightest == 0) > 0.5 or (is_grey and brightest[~first].any()):
+        return False
+    # White on black is so usual that only the whole border overrules it.
+    if border_share(first) == 1 or (not is_grey and border_share(first) > 0.5):
+        return not (is_grey and first.all())
+    raise InputError("the palette's background is not clear; name the object's indices with --mask-values")
+
+
+def _ids(labels: np.ndarray) -> np.ndarray:
+    if is_trimap(labels, present := np.unique(labels).tolist()):
+        raise InputError(
+            f"the mask holds the values {listed(present, 8)}, one as a band around another, like a trimap; "
+            "name the object's with --mask-values"
+        )
+    return labels
 
 
 def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> np.ndarray:
@@ -98,36 +151,44 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
     if levels.dtype == bool:
         return levels > 0 if not values else np.isin(levels * 255, values) | np.isin(levels * 1, values)
     if values:
-        return np.isin(levels, values)
+        return snaps_to(levels, values) if lossy else np.isin(levels, values)
     least, most = float(levels.min()), float(levels.max())
     if not least >= 0:
         raise InputError(f"the mask's values run from {least:g} to {most:g}; expected 0 for the background, and more")
+    if 0 < most <= 0.5:
+        raise InputError(
+            f"the mask's values reach only {most:g}, and floats are cut at 0.5; scale it to 0..1 or to ids"
+        )
     if most <= 1:
         return levels > 0.5
     if least == most == 255:
         return levels > 0
     between = (levels > least) & (levels < most)
+    if most == 255 and least < most / 8 and (lossy or not between.any()) and border_share(levels > most / 2) == 1:
+        raise InputError(
+            "the mask is white all round its border; give --mask-values 0 if the object is black, or 255 if it is white"
+        )
     if not least and not between.any():
         return levels > 0
     present = np.unique(levels).tolist()
     may_be_soft = len(present) > 3 or (most == 255 and not 64 <= present[1] < 192)  # and not a trimap's thin band
-    is_soft = lossy or (may_be_soft and _flat_share(levels, between) < _MOST_FLAT_IF_SOFT)
+    if lossy and has_middle_regions(levels):
+        raise InputError(
+            "the mask is a JPEG with several flat levels; save ids as PNG, or name some with --mask-values"
+        )
+    is_soft = (
+        lossy or (may_be_soft and flat_share(levels, between) < _MOST_FLAT_IF_SOFT) or rises_gradually(levels, present)
+    )
     if is_soft and most >= 128 and least < most / 8:
         return levels > most / 2
-    if not least and not is_soft and (most != _VOID or present[-2] <= _MOST_IDS_BESIDE_VOID):
-        return np.where(levels == _VOID, 0, levels) if most == _VOID else levels
+    has_void = most == _VOID and levels.dtype == np.uint8
+    if not least and not is_soft and (not has_void or present[-2] <= _MOST_IDS_BESIDE_VOID):
+        return _ids(np.where(levels == _VOID, 0, levels) if has_void else levels)
     example = " (1,3 for the Oxford pets' trimaps)" if set(present) <= {1, 2, 3} else ""
     raise InputError(
         f"the mask holds the values {listed(present, 8)}, and which of them are the object is not clear; "
         f"name those with --mask-values{example}"
     )
-
-
-def _flat_share(levels: np.ndarray, among: np.ndarray) -> float:
-    """How many of these pixels equal their right and lower neighbours: most in a region, and few on a soft edge."""
-    here, among = levels[:-1, :-1], among[:-1, :-1]
-    flat = (here == levels[1:, :-1]) & (here == levels[:-1, 1:])
-    return float(flat[among].mean()) if among.any() else 0.0
 
 
 def _instances(labels: np.ndarray) -> list[Instance]:

@@ -5,20 +5,15 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
-from scipy import ndimage
 
 from hitfast.data.coco import Annotation
 from hitfast.data.images import ImageLike, decode, opened, orientation
-from hitfast.data.instances import Box, Instance, union
+from hitfast.data.instances import Box, Instance
 from hitfast.data.masks import MOST_INSTANCES, Mask, read_mask
 from hitfast.errors import InputError
 
 MaskLike = ImageLike | Annotation
-
-_EDGE_SIDE = 256
-_CLEARLY_STRONGER = 1.25
 
 
 class Scene(NamedTuple):
@@ -46,7 +41,7 @@ class Scene(NamedTuple):
 
 
 def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int] = ()) -> Scene:
-    """A mask with no EXIF turn of its own takes its photograph's, unless it was drawn on the upright picture."""
+    """A mask with no EXIF turn of its own takes its photograph's, unless it has only the upright size."""
     if isinstance(image, str | os.PathLike):
         with opened(image) as file:
             turn = orientation(file)
@@ -58,10 +53,8 @@ def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int
     read = [_read(source, values, upright, stored) for source in masks]
     if (count := sum(len(mask.instances) for mask in read)) > MOST_INSTANCES:
         raise InputError(f"the masks have {count:,} instances, over the limit of {MOST_INSTANCES:,}")
-    loose = [one for mask in read if not mask.is_upright for one in mask.instances]
-    keeps = turn == 1 or (stored == upright and _fits_as_it_is(loose, turn, scene))
     for source, mask in zip(masks, read, strict=True):
-        as_it_is = keeps or mask.is_upright or mask.size != stored
+        as_it_is = turn == 1 or mask.is_upright or mask.size != stored
         instances = mask.instances if as_it_is else [one.turned(turn, *stored) for one in mask.instances]
         (scene.crowds if isinstance(source, Annotation) and source.is_crowd else scene.instances).extend(instances)
     return scene
@@ -79,19 +72,3 @@ def _read(source: MaskLike, values: Sequence[int], upright: tuple[int, int], sto
     mask = read_mask(source, values)
     check(mask.size, (upright,) if mask.is_upright else (upright, stored))
     return mask
-
-
-def _fits_as_it_is(instances: list[Instance], turn: int, scene: Scene) -> bool:
-    """Where sizes cannot tell, as after a half turn: whether the unturned outlines lie on clearly stronger edges."""
-    factor = max(1, max(scene.picture.size) // _EDGE_SIDE)
-
-    def edges(image: Image.Image) -> np.ndarray:
-        levels = np.atleast_3d(np.asarray(image.reduce(factor), np.float32))
-        return ndimage.morphological_gradient(levels, (3, 3, 1)).sum(2)
-
-    def strength(candidates: list[Instance]) -> float:
-        outline = edges(Image.fromarray(union(candidates, scene.frame)).convert("L"))
-        return float((outline * of_picture).sum())
-
-    of_picture = edges(scene.picture)
-    return strength(instances) > _CLEARLY_STRONGER * strength([i.turned(turn, *scene.picture.size) for i in instances])

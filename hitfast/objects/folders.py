@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from hitfast.data.coco import Annotation, read_coco
-from hitfast.data.mask_files import masks_beside, pair
+from hitfast.data.mask_files import masks_beside, pair_among_siblings
 from hitfast.data.masked import find_class
 from hitfast.data.masks import parse_values
 from hitfast.data.results import Job, plan_results, write_png
@@ -89,7 +89,7 @@ def _find(images: list[Path], masks: Sequence[Path], category: str) -> tuple[Fou
         apart = [image for image in images if not image.resolve().is_relative_to(inside)]
         if not apart:
             raise InputError(f"the images lie in {masks[0]}; the masks need a folder of their own")
-        owned, strays = pair(apart, masks[0])
+        owned, strays = pair_among_siblings(apart, masks[0])
     elif len(masks) == 1 and masks[0].suffix.lower() == ".json":
         return _annotated(images, masks[0], category), {masks[0].resolve()}
     elif len(images) == 1:

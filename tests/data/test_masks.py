@@ -7,6 +7,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFilter
 
 from hitfast.data.coco import Annotation, read_coco
 from hitfast.data.instances import Box, union
+from hitfast.data.mask_files import masks_beside, pair_among_siblings
 from hitfast.data.masks import read_mask
 from hitfast.data.scenes import read_scene
 from hitfast.errors import InputError
@@ -51,12 +52,17 @@ ONE = {
     "red": np.dstack([np.array(GREY), 0 * A, 0 * A]).astype(np.uint8),
     "white first in the palette": paletted(~A, [255, 255, 255, 0, 0, 0]),
     "colour first in the palette": paletted(~A, [255, 0, 0, 0, 0, 0]),
+    "one clear pixel": np.dstack([255 * A] * 3 + [255 * (np.arange(A.size).reshape(A.shape) > 0)]).astype(np.uint8),
+    "black on index 0": paletted(A, [255, 255, 255, 0, 0, 0]),
     "stray 1": np.where(disc((40, 2, 41, 2)), 1, A * 255).astype(np.uint8),
     "void": np.where(B, 255, A).astype(np.uint8),
 }
 TWO = {
     "8-bit ids": (A + 2 * B).astype(np.uint8),
     "16-bit ids": (26000 * A + 26001 * B).astype(np.uint16),
+    "16-bit 255": (A + 255 * B).astype(np.uint16),
+    "paints": np.dstack([0 * A, 255 * B, 255 * A, 255 * (A | B)]).astype(np.uint8),
+    "white index 0": paletted(A + 2 * B, [255, 255, 255, 0, 0, 0, 0, 255, 0]),
     "voc": paletted(np.where(disc((0, 30, 8, 38)), 255, A + 2 * B), [0, 0, 0, 128, 0, 0, 0, 128, 0] + [224] * 759),
     "colours": np.dstack([0 * A, 255 * B, 255 * A]).astype(np.uint8),
 }
@@ -97,7 +103,43 @@ def test_a_mask_turns_with_its_photograph(tmp_path, orientation, drawn_on):
     options = {"exif": exif} if drawn_on == "tagged" else {}
     mask = saved(upright if drawn_on == "upright" else A, tmp_path / "mask.png", **options)
     scene = read_scene(photo, [mask])
+    if drawn_on == "upright" and orientation <= 4:  # it has the stored size, so it takes the turn
+        upright = np.array(read_scene(saved(upright, tmp_path / "again.png", exif=exif), []).picture)[..., 0] > 0
     np.testing.assert_array_equal(whole(scene.instances, scene.picture.size), [upright])
+
+
+def test_clear_pixels_are_no_object():
+    white = [np.full(A.shape, 255, np.uint8)] * 3
+    assert read_mask(np.dstack([*white, 0 * white[0]])).instances == []
+    np.testing.assert_array_equal(whole(read_mask(np.dstack([*white, GREY]), [255]).instances), [A])
+
+
+@pytest.mark.parametrize("peak", [255, 249])
+def test_an_enlarged_soft_edge_is_still_soft(peak):
+    soft = (np.array(GREY.filter(ImageFilter.GaussianBlur(1.5))) / 255 * peak).astype(np.uint8)
+    (found,) = read_mask(soft.repeat(4, 0).repeat(4, 1)).instances
+    assert found.mask.sum() == pytest.approx(16 * A.sum(), rel=0.08)
+
+
+@pytest.mark.parametrize("mask", [A * 0.3, (255 * ~A).astype(np.uint8), 2 * A - disc((5, 6, 22, 23))])
+def test_an_ambiguous_mask_is_refused(mask):
+    with pytest.raises(InputError, match=r"--mask-values|cut at 0\.5"):
+        read_mask(mask)
+
+
+def test_ids_in_a_jpeg_need_naming_and_are_then_whole(tmp_path):
+    file = saved((90 * A + 180 * B).astype(np.uint8).repeat(3, 0).repeat(3, 1), tmp_path / "ids.jpg")
+    with pytest.raises(InputError, match="JPEG"):
+        read_mask(file)
+    assert read_mask(file, [180]).instances[0].mask.sum() == pytest.approx(9 * B.sum(), rel=0.03)
+
+
+def test_an_image_alone_gets_no_other_images_masks(tmp_path):
+    for name in "images/a", "images/a_1", "masks/a", "masks/a_1", "images/test/1", "masks/train/1":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        GREY.save(tmp_path / f"{name}.png")
+    expected = {tmp_path / "images/a.png": [tmp_path / "masks/a.png"], tmp_path / "images/test/1.png": []}
+    assert masks_beside(expected)[0] == pair_among_siblings(list(expected), tmp_path / "masks")[0] == expected
 
 
 def test_a_reduced_scene_stays_in_register():
