@@ -21,8 +21,8 @@ SETTINGS = {
     "discriminator_width": 8,
     "content_size": 8,
     "augment": False,
-    "lr": 2e-3,
-    "lr_halving_steps": 700,  # at the full rate training relapses now and then, and could end in a relapse
+    "lr": 1e-3,
+    "lr_halving_steps": 1100,  # faster or constant rates relapse now and then, or saturate a leaf for good
     "ema_rate": 5e-3,
     "r1_gamma": 0.05,
     "class_weight": 1.0,
