@@ -181,7 +181,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
     )
     if is_soft and most >= 128 and least < most / 8:
         return levels > most / 2
-    has_void = most == _VOID and levels.dtype == np.uint8
+    has_void = most == _VOID and levels.dtype in (np.uint8, np.int64)  # loaders turn VOC masks into long tensors
     if not least and not is_soft and (not has_void or present[-2] <= _MOST_IDS_BESIDE_VOID):
         return _ids(np.where(levels == _VOID, 0, levels) if has_void else levels)
     example = " (1,3 for the Oxford pets' trimaps)" if set(present) <= {1, 2, 3} else ""
