@@ -37,9 +37,8 @@ def conv2d_gradients(
 
     def gradients(of_x: bool, of_weight: bool) -> tuple[Tensor, Tensor]:
         geometry = stride, padding, (1, 1), False, (0, 0), 1
-        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *geometry, (of_x, of_weight, False))[
-            :2
-        ]
+        mask = of_x, of_weight, False
+        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *geometry, mask)[:2]
 
     # Outside a capture the second stream costs more host time than it saves, and a dispatch mode may have its own.
     if not (needed[0] and needed[1] and is_capturing(x.device)) or torch._C._len_torch_dispatch_stack():

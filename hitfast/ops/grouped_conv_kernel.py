@@ -9,7 +9,7 @@ from torch import Tensor
 from hitfast.ops.arguments import PADDING_MODES
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import OPS
-from hitfast.ops.launch import KERNEL_DTYPES, launch
+from hitfast.ops.launch import KERNEL_DTYPES, dense_image, launch
 from hitfast.ops.library import define_operator, reference_gradients
 from hitfast.ops.norm_kernel import instance_norm_gradient
 from hitfast.ops.norm_reference import NormOptions, norm_reference
@@ -55,8 +55,7 @@ def grouped_conv_reference(x: Tensor, weight: Tensor, bias: Tensor | None, paddi
 
 def _pixels(image: Tensor) -> Tensor:
     """As dense, aligned [N, H, W, C]: a view of any ordinary channels-last tensor, and a copy of others."""
-    pixels = image.permute(0, 2, 3, 1).contiguous()
-    return pixels.clone() if pixels.data_ptr() % 16 else pixels
+    return dense_image(image).permute(0, 2, 3, 1)
 
 
 def _empty_image(x: Tensor) -> Tensor:

@@ -57,6 +57,12 @@ def launch(kernel: str, x: Tensor, *arguments: Tensor | float | None) -> dict[st
         torch._C._cuda_maybeExchangeDevice(previous)
 
 
+def dense_image(image: Tensor) -> Tensor:
+    """Channels-last with no gaps, and aligned for 16-byte accesses: any ordinary such tensor itself, or else a copy."""
+    image = image.contiguous(memory_format=torch.channels_last)
+    return image.clone() if image.data_ptr() % 16 else image
+
+
 def on_cpu_kernels(x: Tensor) -> bool:
     """Whether `launch` would run a C++ kernel for `x`, and not a CUDA one."""
     return x.is_cpu and emulation.module is None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import Op
-from hitfast.ops.launch import launch, on_gpu
+from hitfast.ops.launch import dense_image, launch, on_gpu
 from hitfast.ops.library import define_operator
 from hitfast.ops.saving import awaited
 from hitfast.ops.selfcheck import Sample
@@ -61,8 +61,7 @@ def _allocate(first: Tensor, _second: Tensor, _which: int, shape: Sequence[int],
 def _run(first: Tensor, second: Tensor, which: int, shape: Sequence[int], stride: int, offset: int) -> Tensor:
     factors = [first, second]
     factors.insert(which, result := _allocate(first, second, which, shape))
-    wide = factors[_WIDE].contiguous(memory_format=torch.channels_last)
-    factors[_WIDE] = wide.clone() if wide.data_ptr() % 16 else wide
+    factors[_WIDE] = dense_image(factors[_WIDE])
     launch(_KERNELS[which], *factors, stride, offset)
     return result
 

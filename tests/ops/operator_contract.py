@@ -1,6 +1,7 @@
 """What the loss ops and the grouped convolution must all do, written once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,6 +12,15 @@ from hitfast.ops.selfcheck import relative_error
 # A result that is computed in float32 and rounded once.
 ROUNDING = {torch.float32: 1e-5, torch.float16: 6e-4, torch.bfloat16: 5e-3}
 FLOAT_DTYPES = list(ROUNDING)
+
+
+@contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def seeded(seed: int = 0) -> torch.Generator:

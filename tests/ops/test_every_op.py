@@ -1,7 +1,6 @@
 """What every op must accept, whether it is one kernel or made of several. Each op's own file tests its meaning."""
 
 from collections.abc import Callable
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from hitfast import ops
 from hitfast.ops.selfcheck import relative_error
 from tests.ops import operator_contract as contract
+from tests.ops.operator_contract import deterministic_algorithms
 
 LEAKY = {"activation": "leaky_relu", "negative_slope": 0.9}  # so that a sign flipped by rounding matters little
 
@@ -204,15 +204,6 @@ def call_and_operands(name, device):
 
 LOSSES = ["gaussian_kl", "pairwise_kl", "divergence_loss", "entropy_loss"]
 EVERY_OP = pytest.mark.parametrize("name", [*IMAGE_OPS, *LOSSES])
-
-
-@contextmanager
-def deterministic_algorithms():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @EVERY_OP

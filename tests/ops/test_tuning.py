@@ -1,6 +1,6 @@
 """The choice between the grouped convolution's kernel and cuDNN, on a clock that the test sets."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from hitfast import ops
 from hitfast.ops import dispatch, tuning
 from tests.ops import operator_contract as contract
+from tests.ops.operator_contract import deterministic_algorithms
 from tests.ops.test_bottlenext import draw as draw_block
 from tests.ops.test_grouped_conv import REFLECTED, draw
 
@@ -86,15 +87,6 @@ def test_each_shape_mode_and_set_of_gradients_is_timed_by_itself(kernel_device, 
     assert weight.grad is None
     with torch.no_grad():
         assert path_of(x, weight) == LOST
-
-
-@contextmanager
-def deterministic_algorithms():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(
