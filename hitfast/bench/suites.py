@@ -5,21 +5,16 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 
-from hitfast.bench import plain_ops
+from hitfast.bench import plain_ops, streaming
 from hitfast.bench.object_steps import object_steps
 from hitfast.bench.op_cases import OpCase, headline_cases, two_level_tree
 from hitfast.bench.plain_hit import PlainNetworks, plain_step
 from hitfast.bench.timing import Timing, measure
 from hitfast.bench.trainers import measure_trainer
-from hitfast.data.catalog import read_catalog
-from hitfast.data.decoder import read_squares
 from hitfast.hit.config import configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
@@ -33,7 +28,6 @@ OTHER_FUNCTION = "compiled-zeros"
 BASELINES = ("eager", "compiled", "compiled-moments", OTHER_FUNCTION)
 
 _TREE = two_level_tree(3, 4)
-_LOADED_IMAGES = 512
 
 
 @dataclass(frozen=True)
@@ -84,7 +78,7 @@ def step_suite(device: torch.device, backbone: str | None = None, **settings: An
     bf16 = choose_dtype("auto", device) == torch.bfloat16
 
     def ours(recipe: str, backbone: str | None = None) -> Timing:
-        data = [(_photograph(i, 128), leaf) for i, leaf in enumerate(_TREE.leaf_paths)]
+        data = [(streaming.photograph(i, 128), leaf) for i, leaf in enumerate(_TREE.leaf_paths)]
         with tempfile.TemporaryDirectory() as folder:
             trainer = HITTrainer(data, folder, device=device, recipe=recipe, backbone=backbone, **settings)
             return measure_trainer(trainer.step, trainer.config.r1_every if trainer.config.r1_gamma else 1, device)
@@ -140,26 +134,10 @@ def translate_suite(device: torch.device, shapes: Sequence[tuple[int, int]] = ()
         yield Comparison(f"translate {batch}x{side}", variants, images=batch)
 
 
-def data_suite(device: torch.device, count: int = _LOADED_IMAGES) -> Iterator[Comparison]:
-    """From 512 px JPEG files to 128 px squares on the device. The baseline is a DataLoader with as many workers."""
-
-    def time(load: Callable[[Path], torch.Tensor]) -> Timing:
-        with tempfile.TemporaryDirectory() as folder:
-            for i in range(count):
-                (leaf := Path(folder, "ab"[i % 2])).mkdir(exist_ok=True)
-                _photograph(i, 512).save(leaf / f"{i}.jpg", quality=90)
-            return measure(lambda: load(Path(folder)).to(device), device, graph=False)
-
-    def plain(folder: Path) -> torch.Tensor:
-        files: Any = sorted(folder.glob("*/*.jpg"))
-        loader = torch.utils.data.DataLoader(files, 64, num_workers=torch.get_num_threads(), collate_fn=_read_plainly)
-        return torch.cat(list(loader))
-
-    variants: dict[str, Callable[[], Timing]] = {
-        OURS: partial(time, lambda folder: read_squares(read_catalog(folder, 0).train, 128, device)[0]),
-        "eager": partial(time, plain),
-    }
-    yield Comparison(f"load {count} JPEGs, 512 to 128 px", variants, images=count)
+def data_suite(device: torch.device, files: int = 512, batch: int = 64) -> Iterator[Comparison]:
+    timers = {OURS: streaming.time_batches, "eager": streaming.time_data_loader}
+    variants: dict[str, Callable[[], Timing]] = {name: partial(f, device, files, batch) for name, f in timers.items()}
+    yield Comparison(f"stream {batch} JPEGs, {streaming.FILE_SIDE} to {streaming.SIZE} px", variants, images=batch)
 
 
 SUITES: dict[str, Callable[..., Iterator[Comparison]]] = {
@@ -174,14 +152,3 @@ SUITES: dict[str, Callable[..., Iterator[Comparison]]] = {
 def _paper_networks(device: torch.device, settings: dict[str, Any]) -> tuple[HIT, Critics, Hierarchy]:
     config, tree = configure({**settings, "recipe": "paper"}, device.type), Hierarchy(_TREE)
     return placed(HIT(config, _TREE), device), placed(Critics(config, tree, None), device), tree.to(device)
-
-
-def _photograph(seed: int, side: int) -> Image.Image:
-    """Noise at a quarter of the size, enlarged: it has detail for JPEG to encode, as a flat drawing would not."""
-    noise = np.random.default_rng(seed).integers(64, 192, (side // 4, side // 4, 3), dtype=np.uint8)
-    return Image.fromarray(noise).resize((side, side), Image.Resampling.BILINEAR)
-
-
-def _read_plainly(files: list[Path]) -> torch.Tensor:
-    squares = (ImageOps.fit(Image.open(file).convert("RGB"), (128, 128)) for file in files)
-    return torch.from_numpy(np.stack([np.asarray(square) for square in squares]))

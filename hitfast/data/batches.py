@@ -116,6 +116,12 @@ class Batches:
         """How long the device has stood idle for a batch since the last call, of the work that it has finished."""
         return self._stalls.take()
 
+    def close(self) -> None:
+        """Stop decoding, and free the decoder's threads and buffers."""
+        if self._decoder:
+            self._decoder.close()
+            self._decoder = None
+
     @property
     def lost(self) -> InputError | None:
         """Set while next to nothing can be read, as when a drive is unplugged."""
@@ -147,9 +153,8 @@ class Batches:
             self._kept.index_copy_(0, self._upload(order.images), pixels)
             self._ordered[order.images] = self._arrived[order.images] = good
             self._missing -= good.sum()
-            if not self._missing and self._decoder:
-                self._decoder.close()
-                self._decoder = None  # and with it, DALI's buffers
+            if not self._missing:
+                self.close()
         return self._kept, images, self._arrived[images]
 
     def _receive(self, order: _Order) -> tuple[Tensor, np.ndarray]:

@@ -19,10 +19,14 @@ _MOST_THREADS = 12  # more only queue for the GIL
 _MEMORY_SHARE = 0.25
 
 
-def thread_count() -> int:
+def core_count() -> int:
     """This process's share of the cores. Not torch's count, which torchrun sets to 1."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // _local_processes(), _MOST_THREADS))
+    return max(1, cores // _local_processes())
+
+
+def thread_count() -> int:
+    return min(core_count(), _MOST_THREADS)
 
 
 def started_ahead(tasks: Iterable[T], ahead: int) -> Iterator[T]:

@@ -36,7 +36,7 @@ def test_each_suite_runs_its_variants():
         next(suites.ops_suite(CPU)),
         *suites.step_suite(CPU, "none", **small),
         *suites.translate_suite(CPU, [(1, 16)]),
-        *suites.data_suite(CPU, 4),
+        *suites.data_suite(CPU, 4, 2),
     ]
     timed = [list(suites.run(comparison, ["eager"]).timings) for comparison in comparisons]
     assert timed == [["hitfast", "eager"]] * 2 + [["hitfast"]] + [["hitfast", "eager"]] * 2
