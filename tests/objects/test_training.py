@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import hitfast
 from hitfast import InputError, ObjectTrainer, ops
@@ -85,6 +86,18 @@ def test_a_model_of_format_1_still_gives_its_picture(name):
     model = hitfast.load(FORMAT_1 / f"{name}.safetensors", "cpu")
     (picture,) = model.translate(tiny.picture(), small.rectangle((40, 40), 8, 10, 30, 34), to="triangle")
     assert np.abs(np.asarray(picture, int) - Image.open(FORMAT_1 / f"{name}.png")).mean() < 0.5
+
+
+@pytest.mark.parametrize("name", ["pyramid-fast", "split-paper", "shape"])
+def test_runs_of_format_1_resume_whole(tmp_path, name):
+    """The fixtures must never be written again: they stand for the files that users have."""
+    shutil.unpack_archive(FORMAT_1 / f"{name}-run.zip", run := tmp_path / "run")
+    stored = {name: tensor.clone() for name, tensor in load_file(run / "checkpoint.safetensors").items()}
+    trainer = ObjectTrainer(small.shapes(tmp_path / "shapes"), run, resume=True, device="cpu")
+    found = trainer.state.state_dict() | {"rng.cpu": trainer.rng.get_state()}
+    torch.testing.assert_close(found, stored, rtol=0, atol=0)
+    assert trainer.steps == 2
+    assert all(loss.isfinite() for loss in trainer.step().values())
 
 
 def test_poses_are_kept_only_between_classes_of_like_shapes(tmp_path):
