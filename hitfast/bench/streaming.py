@@ -48,7 +48,7 @@ def time_data_loader(device: torch.device, files: int, batch_size: int) -> Timin
             collate_fn=_read_at_a_fraction,
             pin_memory=device.type == "cuda",
         )
-        batches = iter(loader)
+        batches: Iterator[Tensor] = iter(loader)
         try:
             return _steady(lambda: next(batches).to(device, non_blocking=True), device)
         finally:
