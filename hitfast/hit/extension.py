@@ -14,6 +14,7 @@ from torch import Tensor
 from hitfast.data.catalog import Data, data_paths, read_catalog
 from hitfast.data.decoder import square_batches
 from hitfast.data.files import Findings
+from hitfast.data.groups import leaf_for
 from hitfast.data.images import from_pixels
 from hitfast.data.tree import CategoryTree
 from hitfast.errors import InputError, listed
@@ -118,14 +119,21 @@ class HITExtender(HITTrainer):
 
     def _new_leaves(self) -> list[int]:
         old, tree = self._old_tree, self.tree
-        if lost := [old.path(leaf) for leaf in old.leaves if old.nodes[leaf] not in tree.index]:
-            raise InputError(f"the data must hold the run's own categories too, and it lacks {listed(lost, 5)}")
-        if tree == old:
+        new = [leaf for leaf in tree.leaves if tree.nodes[leaf] not in old.index]
+        # Photographs that lay loose in a folder were a leaf of their own, which goes once they are all sorted.
+        folders = {tree.nodes[above] for leaf in new for above in tree.ancestors(leaf)}
+        sorted_out = {leaf_for(folder, folders) for folder in folders}
+        lost = [leaf for leaf in old.leaves if old.nodes[leaf] not in tree.index]
+        if missing := [leaf for leaf in lost if not (self._seen and old.nodes[leaf] in sorted_out)]:
+            hint = "; if its photographs are now in the new ones, pass --seen" * (old.nodes[missing[0]] in sorted_out)
+            names = listed(list(map(old.path, missing)), 5)
+            raise InputError(f"the data must hold the run's own categories too, and it lacks {names}{hint}")
+        if not new:
             raise InputError(
                 "the data has no category that the run lacks; a new one needs a folder at its place in "
                 "the tree, such as dog/poodle/"
             )
-        return [leaf for leaf in tree.leaves if tree.nodes[leaf] not in old.index]
+        return new
 
     def _emphasis(self) -> Tensor:
         """A few new leaves get a fixed share of the batches, so that they catch up in a short run."""

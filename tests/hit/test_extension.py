@@ -93,6 +93,20 @@ def test_seen_photographs_under_finer_labels_replace_the_runs_data(runs, tmp_pat
     assert trainer.added == finer
 
 
+def test_photographs_that_lay_loose_in_a_folder_may_all_be_sorted_into_new_leaves(tmp_path):
+    data = tiny.write_tree(tmp_path / "data", ["dog", "dog/pug", "cat"], each=8)
+    assert "dog/other" in tiny.trainer(tmp_path / "run", data=data).fit(steps=1, progress=False).tree.leaf_paths
+    (data / "dog/samoyed").mkdir()
+    for file in data.glob("dog/*.png"):
+        file.rename(data / "dog/samoyed" / file.name)
+    with pytest.raises(InputError, match=r"lacks dog/other; .* pass --seen"):
+        extender(tmp_path / "run", tmp_path / "out", data)
+    model = extender(tmp_path / "run", tmp_path / "out", data, seen=True).fit(steps=1, progress=False)
+    assert model.tree.leaf_paths == ["cat", "dog/pug", "dog/samoyed"]
+    with pytest.raises(InputError, match=r"lacks dog/other$"):
+        extender(tmp_path / "run", tmp_path / "gone", tiny.dataset(["ant", "cat", "dog/pug"]), seen=True)
+
+
 def test_a_resumed_extension_remembers_that_the_photographs_were_seen(runs, tmp_path):
     extender(runs / "paper", tmp_path, seen=True).fit(steps=1, progress=False)
     model = extender(runs / "paper", tmp_path, resume=True).fit(steps=2, progress=False)
