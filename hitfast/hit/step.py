@@ -1,6 +1,7 @@
 """One HIT update: first the discriminators, then the generator."""
 
 import copy
+import logging
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics, Objective, Terms
 from hitfast.training.compiling import Compiler
 from hitfast.training.optimizer import Adam, Average
+
+_log = logging.getLogger(__name__)
 
 
 class Step:
@@ -46,9 +49,10 @@ class Step:
         if config.ema_rate < 1:
             self.result = copy.deepcopy(model)
             self._average = self.state["average"] = Average(self.result, config.ema_rate)
-        self._gain = None
-        if config.fidelity:
-            self._gain = self.state["structure_gain"] = StructureGain(config.fidelity, model.device, config.accumulate)
+        # Also without `fidelity`, which a resumed run may set.
+        self._gain = self.state["structure_gain"] = StructureGain(config.fidelity, model.device, config.accumulate)
+        if config.fidelity and not config.edge_weight:
+            _log.warning("fidelity has no effect, because it steers by the edge loss and edge_weight is 0.")
         self.objective = Objective(model, critics, hierarchy, backbone, rng, compiler)
 
     def __call__(self, images: Tensor, leaves: Tensor, with_r1: bool) -> dict[str, Tensor]:
@@ -74,10 +78,12 @@ class Step:
 
     def _steer(self, terms: Terms) -> Terms:
         """Scale the structure losses among `terms`. Returns figures for the log."""
-        names = [name for name in ("layout", "edge") if name in terms]
-        if not (self._gain and names):
+        config = self._model.config
+        if "edge" not in terms:
             return {}
-        correlation = 1 - terms[names[0]].detach() / getattr(self._model.config, f"{names[0]}_weight")
+        correlation = torch.rsub(terms["edge"].detach(), 1, alpha=1 / config.edge_weight)
+        if not config.fidelity:
+            return {"correlation": correlation}
         gain = self._gain(correlation)
-        terms.update({name: gain * terms[name] for name in names})
+        terms.update({name: gain * terms[name] for name in ("layout", "edge") if name in terms})
         return {"correlation": correlation, "gain": gain}

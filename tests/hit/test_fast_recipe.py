@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,19 @@ def test_networks_fit_each_size(size, device_type):
     assert (verdict.realness.shape, verdict.logits.shape) == ((1,), (1, 2))
 
 
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+@pytest.mark.parametrize("size", [64, 256])
+def test_each_devices_defaults_train_two_flat_folders(tmp_path, size, device_type):
+    tiny.write_backbone(tmp_path / "net")
+    narrow = {"width": 8, "discriminator_width": 4, "feature_width": 8, "batch_size": 2, "gaussian_fit_steps": 5}
+    settings = dataclasses.asdict(configure({"size": size, **narrow}, device_type))
+    data = tiny.write_tree(tmp_path / "data", ["horse", "zebra"])
+    trainer = tiny.trainer(tmp_path / "run", settings, data, backbone=tmp_path / "net")
+    before = {name: weight.clone() for name, weight in trainer.state.named_parameters() if "gaussians" not in name}
+    assert all(loss.isfinite() for loss in trainer.step().values())
+    assert not [name for name, weight in before.items() if torch.equal(weight, trainer.state.get_parameter(name))]
+
+
 def test_structure_losses_pair_each_source_with_its_own_translations():
     sources = from_pixels(torch.stack([to_pixels(tiny.picture(seed, (64, 64))) for seed in range(2)]))
     inverted = -sources.repeat_interleave(3, 0)
@@ -65,6 +80,7 @@ def test_a_step_with_a_backbone_has_every_loss_and_moves_every_weight(tmp_path):
     assert names == {
         *("adversarial", "feature", "class", "image", "style", "anchor", "diversity", "layout", "edge"),
         *(f"discriminator/{name}" for name in ("adversarial", "feature", "class", "r1")),
+        "structure/correlation",
     }
     still = {name for name, weight in trainer.state.named_parameters() if torch.equal(weight, before[name])}
     assert still == {name for name in before if "gaussians" in name}

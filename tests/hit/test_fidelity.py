@@ -17,20 +17,29 @@ def gains(gain, correlation, steps):
     return [float(gain(torch.tensor(correlation))) for _ in range(steps)]
 
 
-def test_the_gain_rises_only_while_the_correlation_is_short_and_stays_within_bounds():
+def test_the_gain_follows_the_shortfall_either_way_and_stays_within_bounds():
     gain = StructureGain(0.6, torch.device("cpu"))
     rising = gains(gain, 0.1, 400)
     assert rising[:2] == [1, 1]
     assert 1 < rising[2] < rising[3]
     assert rising[-1] == pytest.approx(8)
     assert gains(gain, math.nan, 1) == rising[-1:]
-    assert gains(gain, 1.0, 400)[-1] == 1
+    assert gains(gain, 1.0, 600)[-1] == pytest.approx(1 / 8)
 
 
-def test_it_scales_the_structure_loss_and_resumes_with_the_run(tmp_path):
-    steered, free = (tiny.trainer(tmp_path / str(value), fidelity=value) for value in (1.0, 0.0))
+def test_it_scales_both_structure_losses_and_resumes_with_the_run(tmp_path):
+    tiny.write_backbone(tmp_path / "net")
+    steered, free = (tiny.trainer(tmp_path / str(x), fidelity=x, backbone=tmp_path / "net") for x in (1.0, 0.0))
     ours, plain = ([trainer.step() for _ in range(3)][-1] for trainer in (steered, free))
     assert ours["structure/gain"] > 1
-    torch.testing.assert_close(ours["generator/edge"], ours["structure/gain"] * plain["generator/edge"])
+    for name in ("generator/edge", "generator/layout"):
+        torch.testing.assert_close(ours[name], ours["structure/gain"] * plain[name])
+    torch.testing.assert_close(ours["structure/correlation"], 1 - plain["generator/edge"] / free.config.edge_weight)
     steered.save()
-    assert tiny.trainer(tmp_path / "1.0", resume=True).step()["structure/gain"] == steered.step()["structure/gain"]
+    resumed = tiny.trainer(tmp_path / "1.0", resume=True, backbone=tmp_path / "net")
+    assert resumed.step()["structure/gain"] == steered.step()["structure/gain"]
+
+
+def test_it_says_when_it_has_nothing_to_steer_by(tmp_path, caplog):
+    assert "structure/gain" not in tiny.trainer(tmp_path, fidelity=0.7, edge_weight=0).step()
+    assert "fidelity has no effect" in caplog.text
