@@ -6,26 +6,21 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hitfast.errors import InputError
-from hitfast.gan.backbone import BACKBONE, NO_BACKBONE
-from hitfast.training.config import Config, setting
+from hitfast.gan.backbone import NO_BACKBONE
+from hitfast.gan.config import GANConfig
+from hitfast.training.config import setting
 
 
 @dataclass(frozen=True)
-class HITConfig(Config):
+class HITConfig(GANConfig):
     """The defaults are the `fast` recipe on a GPU."""
-
-    recipe: Literal["fast", "paper"] = "fast"
 
     generator: Literal["deep", "paper"] = "deep"
     discriminator: Literal["projection", "multiscale"] = "projection"
     width: int = setting(64, 8)
-    discriminator_width: int = setting(64, 2)
-    feature_width: int = setting(128, 1)
     content_size: int = setting(16, 4)
     style_dim: int = setting(16, 1)
     padding: Literal["zeros", "reflect"] = "zeros"
-    backbone: str = BACKBONE
-    backbone_scale: float = setting(1.5, 0.25, 8)
     layout_size: int = setting(128, 16, 512)
 
     alpha: float = 50.0
@@ -38,11 +33,8 @@ class HITConfig(Config):
     styles_per_source: int = setting(2, 1)
     discriminator_sees: Literal["own_translations", "same_translations", "same_augmentations"] = "same_translations"
     balance_leaves: bool = True
-    augment: bool = True
 
-    adversarial_loss: Literal["logistic", "least_squares"] = "logistic"
     adversarial_weight: float = 1.0
-    feature_weight: float = 1.0
     class_weight: float = 0.2
     image_weight: float = 4.0
     content_weight: float = 0.0
@@ -56,27 +48,15 @@ class HITConfig(Config):
     edge_weight: float = 0.7
     fidelity: float = setting(0.0, 0, 1)
     total_variation_weight: float = 0.0
-    r1_gamma: float = 1.0
-    r1_every: int = setting(16, 1)
 
-    lr: float = 2e-4
-    feature_lr: float = 1e-3
-    beta1: float = setting(0.0, 0, 0.9999)
-    beta2: float = setting(0.99, 0, 0.9999)
     weight_decay: float = 0.0
-    ema_rate: float = setting(1e-3, 0, 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.width % 8:
             raise InputError(f"width must be a multiple of 8, not {self.width}")
-        if self.size % self.stride:
-            below = self.size // self.stride * self.stride
-            raise InputError(f"size must be a multiple of {self.stride}, such as {below} or {below + self.stride}")
         if self.discriminator == "multiscale" and self.size < 64:
             raise InputError(f"size must be at least 64 for the paper's discriminator, not {self.size}")
-        if self.backbone != NO_BACKBONE and self.backbone_size < 32:
-            raise InputError(f"size x backbone_scale must be at least 32, not {self.backbone_size}")
         if self.diversity_weight and self.styles_per_source < 2:
             raise InputError("diversity_weight compares two translations: it needs styles_per_source of at least 2")
 
@@ -89,10 +69,6 @@ class HITConfig(Config):
     def sources(self) -> int:
         """How many images of a batch are translated."""
         return max(1, round(self.batch_size * self.source_share))
-
-    @property
-    def backbone_size(self) -> int:
-        return min(round(self.size * self.backbone_scale), 256)
 
 
 _PAPER = {
