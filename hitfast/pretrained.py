@@ -19,11 +19,16 @@ def locate(source: str) -> tuple[dict[str, Any], Path]:
         return (json.loads(beside.read_bytes()) if path.name == "model.safetensors" and beside.exists() else {}), path
     if path.is_absolute() or source.startswith(".") or path.suffix == ".safetensors":
         raise FileNotFoundError(f"there is no {path}")
-    from huggingface_hub import hf_hub_download
-
     repository = source if "/" in source else f"timm/{source}"
-    config = json.loads(Path(hf_hub_download(repository, "config.json")).read_bytes())
-    return config, Path(hf_hub_download(repository, "model.safetensors"))
+    return json.loads(_fetched(repository, "config.json").read_bytes()), _fetched(repository, "model.safetensors")
+
+
+def _fetched(repository: str, name: str) -> Path:
+    """A copy in the hub's cache is taken as it is: no start waits for the network, and no run's weights change."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, name)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
 
 
 @contextmanager

@@ -44,19 +44,19 @@ def trainer(out, recipe=FAST, data=None, **settings):
     return HITTrainer(data or dataset(), out, **{"device": "cpu", **recipe, **settings})
 
 
-def write_backbone(folder):
+def write_backbone(folder, architecture="test_resnet"):
     """A timm ResNet with random weights and batch-norm statistics, stored as on the hub."""
     import timm
     import torch
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    resnet = timm.create_model("test_resnet")
+    resnet = timm.create_model(architecture)
     for module in resnet.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             for tensor in (module.weight.data, module.bias.data, module.running_mean, module.running_var):
                 tensor.uniform_(0.5, 1.0)
     folder.mkdir()
     save_file(resnet.state_dict(), folder / "model.safetensors")
-    (folder / "config.json").write_text('{"architecture": "test_resnet"}')
+    (folder / "config.json").write_text(f'{{"architecture": "{architecture}"}}')
     return resnet.eval()

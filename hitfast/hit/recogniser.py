@@ -13,6 +13,8 @@ from hitfast.data.catalog import Example
 from hitfast.data.decoder import square_batches
 from hitfast.data.images import from_pixels
 from hitfast.errors import InputError
+from hitfast.gan.backbone import Backbone
+from hitfast.gan.resnet import ResNet
 from hitfast.metrics.photographs import of_each_leaf
 from hitfast.metrics.scores import class_means
 from hitfast.training.devices import placed
@@ -33,7 +35,7 @@ class Recogniser:
 
     def __init__(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.facts, self.tensors = dict(facts), dict(tensors)
-        self._networks: dict[torch.device, Any] = {}
+        self._networks: dict[torch.device, Backbone] = {}
 
     def __deepcopy__(self, _memo: object) -> Self:
         return self
@@ -42,13 +44,13 @@ class Recogniser:
         return Recogniser, (self.facts, self.tensors)
 
     @classmethod
-    def fit(cls, resnet: Any, examples: Sequence[Example], size: int, cpu_side: int, device: torch.device) -> Self:
-        """`resnet`: a timm ResNet. A CPU looks at fewer examples, and at no more than `cpu_side` pixels."""
-        config, on_gpu = resnet.pretrained_cfg, device.type == "cuda"
-        facts = {key: config[key] for key in ("architecture", "mean", "std")}
-        weights = {_RESNET + name: w.half() if w.ndim == 4 else w for name, w in resnet.state_dict().items()}
+    def fit(cls, resnet: ResNet, examples: Sequence[Example], size: int, cpu_side: int, device: torch.device) -> Self:
+        """A CPU looks at fewer examples, and at no more than `cpu_side` pixels."""
+        on_gpu, classes = device.type == "cuda", {leaf for _, leaf in examples}
+        facts = {"architecture": resnet.architecture, "mean": resnet.mean, "std": resnet.std}
+        weights = {_RESNET + name: w.half() if w.ndim == 4 else w for name, w in resnet.tensors.items()}
         self = cls(facts | {"side": _SIDE if on_gpu else min(_SIDE, cpu_side)}, weights)
-        share = _EXAMPLES["cuda" if on_gpu else "other"] // len({leaf for _, leaf in examples})
+        share = _EXAMPLES["cuda" if on_gpu else "other"] // len(classes)
         chosen = of_each_leaf(examples, min(max(share, _FEWEST_A_LEAF), _MOST_A_LEAF))
         rows, leaves = [], []
         for pixels, read in tracked(
@@ -56,6 +58,8 @@ class Recogniser:
         ):
             rows.append(self._features(from_pixels(pixels)))
             leaves += [leaf for _, leaf in read]
+        if set(leaves) != classes:
+            raise InputError("the images of some categories can no longer be read")
         features = torch.cat(rows)
         self.tensors |= {"centre": features.mean(0), "scale": features.std(0) + 1e-6}
         self.tensors |= _discriminant(self._normalised(features), torch.tensor(leaves))
@@ -73,22 +77,14 @@ class Recogniser:
 
     @torch.no_grad()
     def _features(self, images: Tensor) -> Tensor:
+        side = self.facts["side"]
         if images.device not in self._networks:
-            self._networks[images.device] = placed(self._build(), images.device)
-        x = F.interpolate(images.float() / 2 + 0.5, self.facts["side"], mode="bilinear", antialias=True)
-        mean, std = x.new_tensor([self.facts["mean"], self.facts["std"]])[..., None, None]
-        stages = self._networks[images.device].forward_intermediates((x - mean) / std, 2, intermediates_only=True)
-        return torch.cat([stage.mean((2, 3)) for stage in stages], 1).cpu()
-
-    def _build(self) -> Any:
-        import timm  # takes seconds, and only reference images need it
-
-        if (architecture := self.facts["architecture"]) not in timm.list_models():
-            raise InputError(f"reading a reference image needs {architecture!r}, which this timm lacks; upgrade timm")
-        with torch.random.fork_rng(devices=[]):
-            resnet = timm.create_model(architecture, num_classes=0)
-        resnet.load_state_dict({k.removeprefix(_RESNET): v for k, v in self.tensors.items() if k.startswith(_RESNET)})
-        return resnet.eval()
+            weights = {k.removeprefix(_RESNET): v for k, v in self.tensors.items() if k.startswith(_RESNET)}
+            resnet = ResNet(self.facts["architecture"], self.facts["mean"], self.facts["std"], weights)
+            self._networks[images.device] = placed(Backbone(resnet), images.device)
+        resized = F.interpolate(images.float(), side, mode="bilinear", antialias=True)
+        stages = self._networks[images.device](resized.contiguous(memory_format=torch.channels_last), side)
+        return torch.cat([stage.mean((2, 3)) for stage in stages[-2:]], 1).cpu()
 
 
 def _discriminant(rows: Tensor, leaves: Tensor) -> dict[str, Tensor]:

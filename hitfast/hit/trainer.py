@@ -1,9 +1,9 @@
 """Training HIT: its networks and its one step, on the shared engine."""
 
 import copy
+import logging
 import os
 from collections.abc import Hashable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from hitfast.data.decoder import read_squares
 from hitfast.data.files import Findings
 from hitfast.data.images import from_pixels, to_images
 from hitfast.errors import InputError
-from hitfast.gan.backbone import load_resnet
+from hitfast.gan.resnet import ResNet
 from hitfast.gan.trainer import GANTrainer
 from hitfast.hit.config import HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
@@ -33,6 +33,7 @@ from hitfast.training.sheets import contact_sheet
 _SHEET_ROWS = 6
 _SHEET_BRANCHES = 3
 _SHEET_LEAVES = 8
+_log = logging.getLogger(__name__)
 
 
 class HITTrainer(GANTrainer[HITConfig, HIT]):
@@ -135,16 +136,28 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
         self._step = Step(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler, self.dtype)
         self.state.update(self._step.state)
         self._result = self._step.result
-        self._result.recogniser = self._recogniser() if backbone else None
+        self._unused_resnet = backbone.resnet if backbone else None
 
-    def _recogniser(self) -> Recogniser:
+    def _with_recogniser(self) -> HIT:
+        """The result as it is handed out. Fitting takes seconds that the first step need not wait for."""
+        if resnet := self._unused_resnet:
+            self._result.recogniser = self._stored_recogniser() or self._new_recogniser(resnet)
+            self._unused_resnet = None
+        return self._result
+
+    def _stored_recogniser(self) -> Recogniser | None:
         """A resumed run keeps its own, so that a reference image keeps its leaf."""
-        with suppress(InputError):
-            if self._resumed and (stored := load(self.run.model, "cpu").recogniser):
-                return stored
-        with self._seeded():
-            resnet = load_resnet(self._moved_backbone or self.config.backbone)
-        return Recogniser.fit(resnet, self.catalog.train, self.config.size, self.config.backbone_size, self.device)
+        try:
+            return load(self.run.model, "cpu").recogniser if self._resumed else None
+        except InputError:
+            return None
+
+    def _new_recogniser(self, resnet: ResNet) -> Recogniser | None:
+        try:
+            return Recogniser.fit(resnet, self.catalog.train, self.config.size, self.config.backbone_size, self.device)
+        except InputError as error:  # which must not cost the model
+            _log.warning("--like will not find a reference's category until the run is resumed: %s.", error)
+            return None
 
     def _kind_of_step(self, step: int) -> bool:
         """Whether the step has the R1 penalty."""
@@ -154,10 +167,10 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
         return self._step(*self.batches.current(self.rng), with_r1=bool(kind))
 
     def model(self) -> HIT:
-        return copy.deepcopy(self._result).requires_grad_(True).eval()
+        return copy.deepcopy(self._with_recogniser()).requires_grad_(True).eval()
 
     def _save_model(self, path: Path) -> None:
-        self._result.save(path)
+        self._with_recogniser().save(path)
         self._result.origin = path.absolute()
 
     @torch.no_grad()

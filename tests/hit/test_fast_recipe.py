@@ -1,9 +1,10 @@
 import dataclasses
+import hashlib
 
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from hitfast import InputError, ops
 from hitfast.data.images import from_pixels, to_pixels
@@ -72,6 +73,21 @@ def test_backbone_equals_the_timm_network(tmp_path):
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in backbone.stages.modules())
 
 
+@pytest.mark.parametrize("architecture", ["resnet18", "resnet50"])
+def test_a_classic_backbone_equals_timms_and_has_the_digest_that_runs_stored(tmp_path, architecture):
+    resnet = tiny.write_backbone(tmp_path / "net", architecture)
+    images, weights = torch.rand(1, 3, 32, 32), {k: v for k, v in resnet.state_dict().items() if k[:3] != "fc."}
+    mean, std = (torch.tensor(resnet.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    backbone = load_backbone(str(tmp_path / "net"))
+    expected = resnet.forward_intermediates((images - mean) / std, 4, intermediates_only=True)
+    for ours, theirs in zip(backbone(images * 2 - 1, 32), expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * theirs.max().item())
+    assert backbone.digest == hashlib.sha256(save(weights)).hexdigest()
+    (tmp_path / "net/config.json").write_text('{"architecture": "resnet101"}')
+    with pytest.raises(InputError, match="not resnet101's weights"):
+        load_backbone(str(tmp_path / "net"))
+
+
 def test_a_step_with_a_backbone_has_every_loss_and_moves_every_weight(tmp_path):
     tiny.write_backbone(tmp_path / "net")
     trainer = tiny.trainer(tmp_path / "run", backbone=tmp_path / "net")
@@ -92,7 +108,7 @@ def test_a_backbone_that_cannot_be_had_names_the_ways_out(tmp_path, monkeypatch)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
     (tmp_path / "junk.safetensors").write_text("junk")
-    for source in ("timm/resnet18.a1_in1k", tmp_path / "missing", tmp_path / "junk.safetensors"):
+    for source in ("timm/not-in-the-cache", tmp_path / "missing", tmp_path / "junk.safetensors"):
         with pytest.raises(InputError, match=r"^cannot load the backbone .*--backbone PATH.*--backbone none$"):
             tiny.trainer(tmp_path / "run", backbone=source)
     assert not (tmp_path / "run").exists()

@@ -52,3 +52,15 @@ def test_a_reference_gets_a_style_of_its_leaf_from_the_model_file_alone(tmp_path
     for same in (trained, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(same.styles_of(references), styles)
     torch.testing.assert_close(model.style_of(np.asarray(photograph("dog/blue", 99))), styles[2:])
+
+
+def test_images_lost_before_the_first_save_cost_only_the_recogniser_until_the_run_is_resumed(tmp_path, caplog):
+    tiny.write_backbone(tmp_path / "backbone")
+    data = tiny.write_tree(tmp_path / "data", ["a", "b"])
+    trainer = tiny.trainer(tmp_path / "run", data=data, backbone=tmp_path / "backbone")
+    away = (data / "b").rename(tmp_path / "away")
+    trainer.fit(steps=1, progress=False)
+    assert hitfast.load(tmp_path / "run").recogniser is None
+    assert "until the run is resumed" in caplog.text
+    away.rename(data / "b")
+    assert tiny.trainer(tmp_path / "run", data=data, backbone=tmp_path / "backbone", resume=True).model().recogniser
