@@ -19,6 +19,10 @@ def train(
     size: Annotated[int | None, Option(help="Side of the training images.", show_default="128")] = None,
     batch_size: Annotated[int | None, Option(help="Real images a batch.", show_default="the recipe's")] = None,
     accumulate: Annotated[int | None, Option(help="Batches whose gradients make one step.", show_default="1")] = None,
+    fidelity: Annotated[
+        float | None,
+        Option(help="How closely results keep to their source: 0.5 is loose, 0.85 close.", show_default="not steered"),
+    ] = None,
     held_out: HeldOut = None,
     seed: Annotated[int | None, Option(help="Seed of the weights and the batches.", show_default="0")] = None,
     backbone: Backbone = None,
@@ -59,6 +63,7 @@ def train(
         size=size,
         batch_size=batch_size,
         accumulate=accumulate,
+        fidelity=fidelity,
         held_out=held_out,
         seed=seed,
         backbone=backbone,

@@ -8,7 +8,8 @@ from hitfast.errors import InputError, listed, printable
 from hitfast.training import storage
 from hitfast.training.run_folder import RunFolder
 
-_FREE_SETTINGS = ("batch_size", "accumulate")  # another machine may need others
+# Another machine may need other batches, and `fidelity` is chosen by looking at the results so far.
+_FREE_SETTINGS = ("batch_size", "accumulate", "fidelity")
 _ROUNDING_SECONDS = 1e-6
 _log = logging.getLogger(__name__)
 
