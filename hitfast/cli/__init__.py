@@ -1,5 +1,6 @@
 """The `hitfast` command. Each command imports torch only once it runs, so that `--help` answers at once."""
 
+import gc
 import io
 import logging
 import sys
@@ -23,6 +24,8 @@ from hitfast.cli.translate import translate
 from hitfast.console import ConsoleHandler, report_error
 from hitfast.errors import InputError, TrainingDiverged
 
+_OBJECTS_A_COLLECTION = 100_000  # at the usual 700, a fifth of a start goes to searching what torch imports
+
 app = typer.Typer(
     help="Train and run unpaired image-to-image translation, over a tree of categories or of masked objects.",
     no_args_is_help=True,
@@ -36,6 +39,7 @@ for command in (*_FIRST_STEPS, style, interpolate, evaluate, plot, extend, expor
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a tree's box characters must survive a terminal without UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("hitfast").handlers = [ConsoleHandler()]

@@ -25,7 +25,6 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Check every image and mask, and print what training would see, with its counts and every problem."""
-    from hitfast.cli.inspect_masks import inspect_masks
     from hitfast.data.catalog import HELD_OUT_SHARE
     from hitfast.data.files import Findings
     from hitfast.data.masked import has_masks
@@ -34,6 +33,8 @@ def inspect(
     share, findings = Config(held_out=HELD_OUT_SHARE if held_out is None else held_out).held_out, Findings()
     try:
         if classes or mask_values or overlays or (not no_masks and has_masks(data.expanduser())):
+            from hitfast.cli.inspect_masks import inspect_masks  # imports torch
+
             report, lines = inspect_masks(data, classes or [], share, mask_values, overlays, findings)
         else:
             report, lines = _inspect_tree(data, share, findings)

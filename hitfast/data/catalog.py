@@ -7,13 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from torch.utils.data import Dataset
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from hitfast.data.checking import check_files
-from hitfast.data.datasets import list_dataset
 from hitfast.data.files import Findings
 from hitfast.data.groups import (
     Groups,
@@ -29,13 +27,16 @@ from hitfast.data.groups import (
     unseen,
 )
 from hitfast.data.images import ImageLike
-from hitfast.data.layouts import Entry, list_folder
+from hitfast.data.layouts import Listed, list_folder
 from hitfast.data.manifests import list_manifest
 from hitfast.data.tree import Category, CategoryTree, as_category, inner_nodes
 from hitfast.errors import InputError, printable
 
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
+
 Location = str | os.PathLike[str]
-Data = Location | Sequence[Location] | Dataset[Any] | Sequence[tuple[ImageLike, str | Sequence[str]]]
+Data = Union[Location, Sequence[Location], "Dataset[Any]", Sequence[tuple[ImageLike, str | Sequence[str]]]]
 
 HELD_OUT_SHARE = 0.1
 _MOST_LOGGED = 50
@@ -91,8 +92,9 @@ def read_catalog(
         train, held_out = on_leaves(merged(part.train for part in parts), merged(p.held_out for p in parts), found)
         held_out = unseen(held_out, train, found)
         given = sources_of(held_out)
-        unsplit = merged(part.train for part in parts if given.isdisjoint(sources_of(part.held_out)))
-        train, made = hold_out(train, sources_of(unsplit), held_out_share)
+        unsplit = (part.train for part in parts if given.isdisjoint(sources_of(part.held_out)))
+        already_split = sources_of(train) - sources_of(merged(unsplit)) if given else set()
+        train, made = hold_out(train, held_out_share, kept=already_split)
         train, held_out = merged([train], depth), merged([held_out, made], depth)
         tree = CategoryTree(train)
         note_twins(tree, found)
@@ -113,32 +115,34 @@ def data_paths(data: Data) -> list[Path]:
 
 def _read_parts(data: Data, findings: Findings, leaves: list[Category], size: int | None) -> list[_Part]:
     if not (origins := data_paths(data)):
+        from hitfast.data.datasets import list_dataset  # files need no torch
+
         part = _Part(defaultdict(list), {})
         for item, category in list_dataset(data, size):
             part.train[category].append(item)
         return [part]
     listings = {origin: _list(origin, findings, leaves) for origin in origins}
-    categories = {entry.category for entries in listings.values() for entry in entries if not entry.held_out}
+    categories = {some.category for listing in listings.values() for some in listing if not some.held_out}
     inner = inner_nodes(categories)
     CategoryTree({leaf_for(category, inner) for category in categories} - inner)  # refuse before the slow part
-    parts = [_checked(entries, origin, findings) for origin, entries in listings.items()]
+    parts = [_checked(listing, origin, findings) for origin, listing in listings.items()]
     for category in sorted(categories.difference(*(part.train for part in parts)) - inner):
         findings.problems.append(f"Not a category: no image of {spelled(category)} can be read")
     return parts
 
 
-def _list(origin: Path, findings: Findings, leaves: list[Category]) -> list[Entry]:
+def _list(origin: Path, findings: Findings, leaves: list[Category]) -> list[Listed]:
     if not origin.exists():
         raise InputError(f"{origin} does not exist; give a folder with one subfolder for each category, or a manifest")
     return list_folder(origin, findings, leaves) if origin.is_dir() else list_manifest(origin, findings)
 
 
-def _checked(entries: list[Entry], origin: Path, findings: Findings) -> _Part:
-    files = check_files(list(dict.fromkeys(entry.path for entry in entries)), origin, findings)
+def _checked(listing: list[Listed], origin: Path, findings: Findings) -> _Part:
+    files = check_files(dict.fromkeys(chain.from_iterable(some.paths for some in listing)), origin, findings)
     part = _Part(defaultdict(list), defaultdict(list))
-    for entry in entries:
-        if entry.path in files:
-            (part.held_out if entry.held_out else part.train)[entry.category].append(files[entry.path])
+    for category, held_out, paths in listing:
+        if readable := list(filter(None, map(files.get, paths))):
+            (part.held_out if held_out else part.train)[category] += readable
     return part
 
 

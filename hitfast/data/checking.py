@@ -4,19 +4,21 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
-from torch import Tensor
 
 from hitfast.console import tracked
 from hitfast.data.files import Findings
 from hitfast.data.images import decode, opened, orientation, square
 from hitfast.data.workers import in_threads
 from hitfast.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 JPEG_END = b"\xff\xd9"
 _FEWEST_REMEMBERED = 1000  # fewer are checked again in a moment
@@ -39,44 +41,45 @@ class ImageFile(NamedTuple):
     def __str__(self) -> str:
         return self.path
 
-    def square(self, size: int) -> Tensor:
+    def square(self, size: int) -> "Tensor":
         return square(self.path, size)
 
 
-def check_files(paths: Sequence[str], origin: Path, findings: Findings) -> dict[str, ImageFile]:
+def check_files(paths: Iterable[str], origin: Path, findings: Findings) -> dict[str, ImageFile]:
     """The readable ones of `paths`. A file whose size and time are as at an earlier check of `origin` is not opened."""
-    memo, start = _memo_file(origin), len(prefix := os.path.join(origin, ""))  # noqa: PTH118 (for the separator)
-    earlier, verdicts = _recall(memo), {}
+    memo, prefix = _memo_file(origin), os.path.join(origin, "")  # noqa: PTH118 (for the separator)
+    verdicts = _recall(memo)
     good: dict[str, ImageFile] = {}
-    unknown: list[tuple[str, str, list[int]]] = []
+    unknown: dict[str, tuple[int, int]] = {}
     for path in paths:
-        key = path[start:] if path.startswith(prefix) else path
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
         except (OSError, ValueError) as error:
             findings.problems.append(f"Skipped: cannot read {path}: {getattr(error, 'strerror', error)}")
             continue
-        stamp = [status.st_size, status.st_mtime_ns]
-        if not stat.S_ISREG(status.st_mode):
-            findings.problems.append(f"Skipped: {path} is not a file")
-        elif (known := earlier.get(key)) and known[:2] == stamp:
-            good[path], verdicts[key] = ImageFile(path, *known[2:]), known
+        known = verdicts.get(path.removeprefix(prefix))
+        if known and known[0] == status.st_size and known[1] == status.st_mtime_ns:
+            good[path] = ImageFile(path, *known[2:])
+        elif stat.S_ISREG(status.st_mode):
+            unknown[path] = status.st_size, status.st_mtime_ns
         else:
-            unknown.append((path, key, stamp))
+            findings.problems.append(f"Skipped: {path} is not a file")
     if not unknown:
         return good
+    unchanged = len(good)
     try:
-        outcomes = tracked(in_threads(_check, [path for path, _, _ in unknown]), len(unknown), "Checking files")
-        for outcome, (path, key, stamp) in zip(outcomes, unknown, strict=True):
+        outcomes = tracked(in_threads(_check, list(unknown)), len(unknown), "Checking files")
+        for outcome, (path, stamp) in zip(outcomes, unknown.items(), strict=True):
             if isinstance(outcome, InputError):
                 findings.problems.append(f"Skipped: {outcome}")
             else:
-                good[path], verdicts[key] = outcome, [*stamp, *outcome[1:]]
+                verdicts[path.removeprefix(prefix)] = [*stamp, *outcome[1:]]
+                good[path] = outcome
     finally:  # also after Ctrl-C, so that a long check goes on where it stopped
-        if len(verdicts) >= _FEWEST_REMEMBERED and verdicts != earlier:
+        if len(good) > unchanged and len(good) >= _FEWEST_REMEMBERED:
             with suppress(OSError):  # a missing or torn memo costs only time
                 memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                memo.write_text(json.dumps(verdicts))
+                memo.write_text(json.dumps({(key := path.removeprefix(prefix)): verdicts[key] for path in good}))
     return good
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pycocotools import mask as rle
 
 from hitfast.data.instances import Instance
 from hitfast.data.masks import Mask
@@ -34,16 +35,14 @@ class Annotation:
         return Mask([instance] if instance else [], self.size)
 
     def _decoded(self) -> np.ndarray:
-        from pycocotools import mask as rle
-
         (width, height), shape = self.size, self.segmentation
         if isinstance(shape, dict):
             if list(shape["size"]) != [height, width]:
                 raise ValueError(f"its size is {shape['size']}, not {[height, width]}")
             if isinstance(shape["counts"], list):
-                if sum(shape["counts"]) != width * height:
-                    raise ValueError("its counts do not add up to the image")
                 shape = rle.frPyObjects(shape, height, width)
+            if not _has_runs_beyond(shape["counts"], width * height - 1):
+                raise ValueError("its counts end before the image does")
             return rle.decode(shape)
         parts = [shape] if shape and not isinstance(shape[0], list) else shape or []
         # A part of fewer than three points has no area, and pycocotools would read one of two points as a box.
@@ -51,6 +50,15 @@ class Annotation:
         if not all(np.abs(polygon).max() <= _MOST_OVERHANG * max(width, height) for polygon in polygons):
             raise ValueError("a point is not a number, or lies far outside the image")
         return rle.decode(rle.merge(rle.frPyObjects(polygons, height, width))) if polygons else np.zeros((0, 0))
+
+
+def _has_runs_beyond(counts: str | bytes, pixels: int) -> bool:
+    """pycocotools refuses runs that overflow a mask, but returns unwritten memory after those that end early."""
+    try:
+        rle.decode({"size": [pixels, 1], "counts": counts})
+    except ValueError:
+        return True
+    return False
 
 
 class CocoFile(NamedTuple):

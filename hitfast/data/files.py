@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from hitfast.errors import InputError, printable
@@ -46,11 +47,11 @@ def image_folders(root: Path, findings: Findings) -> Iterator[tuple[tuple[str, .
             raise InputError(f"links lead to {real} in more than {_MOST_VISITS} ways; remove links such as {folder}")
         try:
             with os.scandir(folder) as scan:
-                entries = sorted(scan, key=lambda entry: entry.name)
+                entries = sorted(scan, key=attrgetter("name"))
         except OSError as error:
             findings.problems.append(f"Skipped: cannot read {folder}: {error.strerror}")
             continue
-        if names and any(entry.name == RUN_MARKER for entry in entries):
+        if names and os.path.lexists(folder / RUN_MARKER):
             continue
         images, inner = _sort_out(entries, findings)
         if images or not inner:

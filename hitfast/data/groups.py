@@ -1,19 +1,28 @@
 """Images grouped by category: putting them on leaves, and holding some out."""
 
 import hashlib
+import math
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
-from hitfast.data.checking import ImageFile
-from hitfast.data.datasets import DatasetItem
 from hitfast.data.files import Findings
 from hitfast.data.tree import Category, CategoryTree, inner_nodes, loosely
 from hitfast.errors import listed
 
-Source = ImageFile | DatasetItem
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Source(Protocol):
+    """A file, or an item of a dataset. As text, it is its name."""
+
+    def square(self, size: int) -> "Tensor": ...
+
+
 Groups = dict[Category, list[Source]]
 
 FEW_IMAGES = 8
@@ -82,22 +91,29 @@ def unseen(held_out: Groups, train: Groups, findings: Findings) -> Groups:
     return {leaf: [source for source in sources if source not in trained] for leaf, sources in held_out.items()}
 
 
-def hold_out(groups: Groups, candidates: set[Source], share: float) -> tuple[Groups, Groups]:
-    """An image's name decides its side, so that adding, removing or refiling images moves no other one."""
+def hold_out(groups: Groups, share: float, kept: Set[Source] = frozenset()) -> tuple[Groups, Groups]:
+    """An image's name decides its side, so that adding, removing or refiling images moves no other one.
+
+    None of `kept` is held out.
+    """
     chosen: set[Source] = set()
-    for sources in groups.values():
-        names = {source: file_name(source) for source in sources if source in candidates}
-        namesakes = Counter(names.values())
-        for source, name in names.items():
-            key = name if namesakes[name] == 1 else unicodedata.normalize("NFC", "/".join(Path(str(source)).parts[-2:]))
-            if int.from_bytes(hashlib.sha256(os.fsencode(key)).digest()[:4]) < share * 2**32:
-                chosen.add(source)
-    small = [sources for sources in groups.values() if sum(source not in chosen for source in sources) < FEW_IMAGES]
+    for sources in groups.values() if share else ():
+        chosen.update(_drawn([source for source in sources if source not in kept] if kept else sources, share))
+    small = (sources for sources in groups.values() if len(sources) - len(chosen.intersection(sources)) < FEW_IMAGES)
     chosen.difference_update(*small)
     return (
         {leaf: [source for source in sources if source not in chosen] for leaf, sources in groups.items()},
         {leaf: [source for source in sources if source in chosen] for leaf, sources in groups.items()},
     )
+
+
+def _drawn(sources: list[Source], share: float) -> Iterator[Source]:
+    names = list(map(file_name, sources))
+    namesakes, limit = Counter(names), math.ceil(share * 2**32).to_bytes(4)
+    for source, name in zip(sources, names, strict=True):
+        key = name if namesakes[name] == 1 else unicodedata.normalize("NFC", "/".join(Path(str(source)).parts[-2:]))
+        if hashlib.sha256(os.fsencode(key)).digest() < limit:
+            yield source
 
 
 def file_name(source: Source) -> str:

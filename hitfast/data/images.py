@@ -8,16 +8,17 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
 
 from hitfast.errors import InputError
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+if TYPE_CHECKING:
+    from torch import Tensor  # checking files needs no torch, which takes seconds to import
+
+ImageLike = Union[str, os.PathLike[str], Image.Image, np.ndarray, "Tensor"]
 ValueRange = tuple[float, float]
 
 MAX_PIXELS = 250_000_000
@@ -69,8 +70,8 @@ if _READS_HEIC := bool(find_spec("pillow_heif")):
 
 def decode(source: ImageLike, *, at_least: int | None = None, value_range: ValueRange | None = None) -> Decoded:
     """With `at_least`, a JPEG or a very large file comes at a fraction of its size that keeps so long a short side."""
-    if isinstance(source, np.ndarray | Tensor):
-        source = _from_array(source, value_range)
+    if (array := as_array(source)) is not None:
+        source = _from_array(array, value_range, channels_first=array is not source)
     if isinstance(source, Image.Image):
         image = _upright_rgb(source)
         return Decoded(image, image.size)
@@ -104,26 +105,37 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {path}: {cause}") from error
     except Image.DecompressionBombError as error:
         raise InputError(f"cannot read {path}: it is {too_large}") from error
+    except InputError as error:
+        raise type(error)(f"cannot read {path}: {error}") from error
     except Exception as error:  # on damaged files, Pillow's plug-ins raise nearly every kind
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def square(source: ImageLike, size: int, value_range: ValueRange | None = None) -> Tensor:
+def square(source: ImageLike, size: int, value_range: ValueRange | None = None) -> "Tensor":
     """What training sees: the short side resized to `size`, the centre cropped. [size, size, 3] uint8."""
     image = decode(source, at_least=size, value_range=value_range).image
     return to_pixels(ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC))
 
 
-def to_pixels(image: Image.Image) -> Tensor:
+def as_array(source: Any) -> np.ndarray | None:
+    """The values of an array or a tensor. None for anything else."""
+    if hasattr(source, "is_floating_point"):
+        return (source.detach().float() if source.is_floating_point() else source).cpu().numpy()
+    return source if isinstance(source, np.ndarray) else None
+
+
+def to_pixels(image: Image.Image) -> "Tensor":
+    import torch
+
     return torch.from_numpy(np.array(image))
 
 
-def from_pixels(pixels: Tensor) -> Tensor:
+def from_pixels(pixels: "Tensor") -> "Tensor":
     """[N, H, W, 3] uint8 to channels-last [N, 3, H, W] float32 in [-1, 1]."""
     return (pixels / 127.5 - 1).permute(0, 3, 1, 2)
 
 
-def to_images(batch: Tensor) -> list[Image.Image]:
+def to_images(batch: "Tensor") -> list[Image.Image]:
     """[N, 3, H, W] in [-1, 1] to pictures."""
     pixels = (batch.detach().float() * 127.5 + 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
     return [Image.fromarray(one) for one in pixels.cpu().numpy()]
@@ -158,10 +170,8 @@ def _narrowed_grey(image: Image.Image) -> Image.Image:
     return grey
 
 
-def _from_array(array: np.ndarray | Tensor, value_range: ValueRange | None) -> Image.Image:
-    shape, channels_first = tuple(array.shape), isinstance(array, Tensor)
-    if isinstance(array, Tensor):
-        array = (array.detach().float() if array.is_floating_point() else array).cpu().numpy()
+def _from_array(array: np.ndarray, value_range: ValueRange | None, channels_first: bool) -> Image.Image:
+    shape = array.shape
     if array.ndim == 4 and len(array) == 1:
         array = array[0]
     if array.ndim == 2:

@@ -18,13 +18,15 @@ Places = dict[Category, tuple[Category, bool]]
 """For each folder that is used, its category and whether it is held out."""
 
 
-class Entry(NamedTuple):
-    path: str
+class Listed(NamedTuple):
+    """Images of one category and one side, not yet checked."""
+
     category: Category
     held_out: bool
+    paths: list[str]
 
 
-def list_folder(root: Path, findings: Findings, leaves: Collection[Category] = ()) -> list[Entry]:
+def list_folder(root: Path, findings: Findings, leaves: Collection[Category] = ()) -> list[Listed]:
     """Label each image by its folders. Folders that are exactly `leaves` are categories, whatever their names."""
     found = []
     for names, paths in image_folders(root, findings):
@@ -41,7 +43,7 @@ def list_folder(root: Path, findings: Findings, leaves: Collection[Category] = (
         places = _without_masks(places)
     if unused := sorted("/".join(folder) or "the images at the top" for folder in folders - places.keys()):
         findings.problems.append(f"Not used, because they lie beside the training images: {listed(unused, 10)}")
-    return [Entry(path, *places[folder]) for folder, paths in found if folder in places for path in paths]
+    return [Listed(*places[folder], paths) for folder, paths in found if folder in places]
 
 
 def _split_above(folders: set[Category]) -> Places | None:

@@ -2,18 +2,17 @@
 
 import csv
 import io
-import math
+import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from charset_normalizer import from_bytes
-
 from hitfast.data.files import IMAGE_NAME, IMAGE_SUFFIX, Findings
-from hitfast.data.layouts import HELD_OUT_BY_SPLIT, Entry
+from hitfast.data.layouts import HELD_OUT_BY_SPLIT, Listed
 from hitfast.data.tree import Category, as_category
 from hitfast.errors import InputError, listed
 
@@ -25,7 +24,7 @@ _PATH_TITLE = re.compile(r"(image|img|photo|file)s?(file)?(path|name)?|(relative
 _CATEGORY_TITLE = re.compile(r"(category|categories|label|class|classes|domain)s?(path|name)?")
 _SPLIT_TITLE = re.compile(r"split|set|subset|partition")
 _NO_VALUE = re.compile(r"#?N/A|#[A-Z/0]+[!?]", re.I)  # a spreadsheet's error values
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_LOST_LETTERS = re.compile(r"(?<!\w)\?|\?\w|\ufffd")  # what is saved in place of those that a code page lacks
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -37,9 +36,9 @@ class _Columns(NamedTuple):
     split: int | None
 
 
-def list_manifest(file: Path, findings: Findings) -> list[Entry]:
-    """An entry for each image and each of its categories. Paths are relative to the file's folder."""
-    rows, is_unicode = _read_rows(file)
+def list_manifest(file: Path, findings: Findings) -> list[Listed]:
+    """The images of each category and side. Paths are relative to the file's folder."""
+    rows = _read_rows(file)
     first = next((i for i, (_, cells) in enumerate(rows) if _is_record(cells)), None)
     if first is None:
         raise InputError(
@@ -48,7 +47,8 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
         )
     header, columns = _find_columns(file, rows, first)
     titles = rows[header][1] if header >= 0 else None
-    folder, entries = str(file.parent.resolve()), []
+    folder = str(file.parent.resolve())
+    found: dict[tuple[Category, bool], set[str]] = defaultdict(set)
     for line, cells in rows[header + 1 :]:
         if cells == titles or (cells[0].startswith("#") and not _is_record(cells)):
             continue
@@ -62,21 +62,21 @@ def list_manifest(file: Path, findings: Findings) -> list[Entry]:
             continue
         if len(cells) > max(len(titles or ()), len(rows[first][1])):
             raise InputError(f"line {line} of {file} has more cells than the lines above it; quote a cell with a comma")
+        if _LOST_LETTERS.search(labels):
+            raise InputError(
+                f"line {line} of {file} has the category {labels!r}, whose letters seem to have been lost in saving; "
+                "save the original table as CSV UTF-8"
+            )
         if re.fullmatch(r"[-+.\d]+(\s+[-+.\d]+)+", labels):
             raise InputError(f"line {line} of {file} has several numbers as its label; give one category a line")
         if (held_out := HELD_OUT_BY_SPLIT.get(split.lower() or "train")) is None:
             raise InputError(f"line {line} of {file} has the split {split!r}; use train, val or test")
-        entries += [Entry(_located(path, folder), category, held_out) for category in categories]
-    if not is_unicode and (names := sorted({n for entry in entries for n in entry.category if not n.isascii()})):
-        findings.problems.append(
-            f"{file} does not state its encoding, and is read as Windows-1252; if {listed(names, 5)} is misspelled, "
-            "save it as CSV UTF-8"
-        )
-    if entries and not any(os.path.lexists(entry.path) for entry in entries):
-        raise InputError(
-            f"none of the images in {file} exists, such as {entries[0].path}; paths start from that file's folder"
-        )
-    return sorted(set(entries), key=lambda entry: (entry.category, entry.path, entry.held_out))
+        for category in categories:
+            found[category, held_out].add(_located(path, folder))
+    if found and not any(map(os.path.lexists, chain(*found.values()))):
+        example = min(next(iter(found.values())))
+        raise InputError(f"none of the images in {file} exists, such as {example}; paths start from that file's folder")
+    return [Listed(*side, sorted(paths)) for side, paths in sorted(found.items())]
 
 
 def _categories(cell: str) -> list[Category]:
@@ -89,25 +89,32 @@ def _located(path: str, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path.replace("\\", "/"))))  # noqa: PTH111, PTH118
 
 
-def _read_rows(file: Path) -> tuple[list[Row], bool]:
-    """Also whether the text is Unicode. Other bytes fit many code pages."""
+def _read_rows(file: Path) -> list[Row]:
     if IMAGE_NAME.fullmatch(file.name):
         raise InputError(f"{file} is one image; give a folder with one subfolder for each category")
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is over the limit of {MAX_BYTES >> 30} GiB for a manifest; is it an archive?")
-    # Every valid reading, and the first of them: the library's own choice can prefer garbled text.
-    readings = from_bytes(file.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    if not readings:
-        raise InputError(f"{file} is not text in a known encoding; unpack an archive, or save a table as CSV UTF-8")
-    text = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
-    lines = io.StringIO(str(text), newline="").readlines()
+    lines = io.StringIO(_text(file), newline="").readlines()
 
     def fit(separator: str) -> tuple[int, int]:
         records = [cells for _, cells in islice(_split(file, lines, separator), _PROBED_LINES) if _is_record(cells)]
         images = (cell for cells in records for cell in cells if IMAGE_NAME.fullmatch(cell))
         return sum(os.path.lexists(_located(image, str(file.parent))) for image in images), len(records)
 
-    return list(_split(file, lines, max(_SEPARATORS, key=fit))), text.encoding != "cp1252"
+    return list(_split(file, lines, max(_SEPARATORS, key=fit)))
+
+
+def _text(file: Path) -> str:
+    """Only Unicode: other bytes fit many code pages, and the wrong one would misspell the categories."""
+    content = file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))  # UTF-8, or what a byte-order mark says
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise InputError(
+            f"line {line} of {file} is not UTF-8, and an older encoding cannot be told from its bytes; save a table "
+            "as CSV UTF-8, or unpack an archive"
+        ) from error
 
 
 def _split(file: Path, lines: list[str], separator: str) -> Iterator[Row]:

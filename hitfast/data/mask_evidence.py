@@ -13,11 +13,20 @@ def border_share(pixels: np.ndarray) -> float:
     return float(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]).mean())
 
 
+def _flat(levels: np.ndarray) -> np.ndarray:
+    """Which pixels equal their right and lower neighbours: most in a region, and few on a soft edge."""
+    here = levels[:-1, :-1]
+    return np.asarray((here == levels[1:, :-1]) & (here == levels[:-1, 1:]))
+
+
 def flat_share(levels: np.ndarray, among: np.ndarray) -> float:
-    """How many of these pixels equal their right and lower neighbours: most in a region, and few on a soft edge."""
-    here, among = levels[:-1, :-1], among[:-1, :-1]
-    flat = (here == levels[1:, :-1]) & (here == levels[:-1, 1:])
-    return float(flat[among].mean()) if among.any() else 0.0
+    chosen = _flat(levels)[among[:-1, :-1]]
+    return float(chosen.mean()) if chosen.size else 0.0
+
+
+def count_regions(labels: np.ndarray) -> int:
+    """How many labels other than 0 are flat anywhere."""
+    return int(np.count_nonzero(np.unique(labels[:-1, :-1][_flat(labels)])))
 
 
 def _steps(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -16,6 +17,7 @@ from hitfast.data.files import Findings, image_files, image_folders
 from hitfast.data.groups import hold_out
 from hitfast.data.layouts import HELD_OUT_BY_SPLIT
 from hitfast.data.mask_files import mask_folder_of, pair
+from hitfast.data.masks import UnclearBackground
 from hitfast.data.scenes import Scene, read_scene
 from hitfast.data.tree import as_category, loosely
 from hitfast.data.workers import in_threads
@@ -76,7 +78,7 @@ def read_masked(
     split_is_given = any(photo.held_out for photo in chosen)
     if not split_is_given:
         groups: Any = {(name,): [photo.path for photo in chosen if photo.category == name] for name in names.values()}
-        unseen = set().union(*hold_out(groups, set().union(*groups.values()), held_out_share)[1].values())
+        unseen = set().union(*hold_out(groups, held_out_share)[1].values())
         chosen = [photo._replace(held_out=photo.path in unseen) for photo in chosen]
     return MaskedSet(list(names.values()), chosen, split_is_given)
 
@@ -90,17 +92,24 @@ def map_scenes(
         try:
             scene = read_scene(photo.path, photo.masks, values)
         except InputError as error:
-            return error if str(photo) in str(error) else InputError(f"{photo}: {error}")
+            return error if str(photo) in str(error) else type(error)(f"{photo}: {error}")
         return function(photo, scene) if scene.instances else InputError(f"{photo}: its masks show no object")
 
-    failures = []
-    for outcome in tracked(in_threads(attempt, list(photos)), len(photos), "Reading masks"):
+    failures: list[InputError] = []
+    on_white = defaultdict(list)
+    outcomes = tracked(in_threads(attempt, list(photos)), len(photos), "Reading masks")
+    for outcome, photo in zip(outcomes, photos, strict=True):
+        if isinstance(outcome, UnclearBackground):
+            on_white[photo.category].append(outcome)
         if isinstance(outcome, InputError):
             failures.append(outcome)
         else:
             yield outcome
     if failures and len(failures) == len(photos):
         raise InputError(f"none of the {len(photos):,} images can be used; the first: {failures[0]}")
+    for category, count in Counter(photo.category for photo in photos).items():
+        if 2 * len(errors := on_white[category]) > count:  # then the others are black on white too, and were misread
+            raise InputError(f"most masks of {category!r} seem to be black on white; the first: {errors[0]}")
     findings.problems += [f"Skipped: {error}" for error in failures]
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 from scipy import ndimage
-from torch import Tensor
 
-from hitfast.data.images import ImageLike, opened, orientation
+from hitfast.data.images import ImageLike, as_array, opened, orientation
 from hitfast.data.instances import Box, Instance
 from hitfast.data.mask_evidence import (
     border_share,
+    count_regions,
     flat_share,
     has_middle_regions,
     is_trimap,
@@ -28,6 +28,10 @@ _MOST_FLAT_IF_SOFT = 0.5
 _GREY_SPREAD = 8
 _MOST_PAINTS = 64
 _JPEG_COLOUR_SPREAD = 48
+
+
+class UnclearBackground(InputError):
+    """A black object on white has the same pixels as a white one that fills most of the frame."""
 
 
 class Mask(NamedTuple):
@@ -52,15 +56,13 @@ def read_mask(source: ImageLike, values: Sequence[int] = ()) -> Mask:
             return _from_image(file, values)
     if isinstance(source, Image.Image):
         return _from_image(source, values)
-    if isinstance(source, Tensor):
-        source = (source.detach().float() if source.is_floating_point() else source).cpu().numpy()
-    if not isinstance(source, np.ndarray):
+    if (array := as_array(source)) is None:
         raise InputError(f"a mask must be a path, a PIL image, an array or a tensor, not {type(source).__name__}")
-    if source.ndim == 3 and source.shape[2] in (3, 4) and source.dtype == np.uint8:
-        return _from_image(Image.fromarray(source), values)
-    levels = source.squeeze() if source.ndim > 2 else source
+    if array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype == np.uint8:
+        return _from_image(Image.fromarray(array), values)
+    levels = array.squeeze() if array.ndim > 2 else array
     if levels.ndim != 2 or not levels.size:
-        raise InputError(f"a mask must have shape [H, W], not {list(source.shape)}")
+        raise InputError(f"a mask must have shape [H, W], not {list(array.shape)}")
     return Mask(_instances(_labels(levels, values)), (levels.shape[1], levels.shape[0]))
 
 
@@ -87,7 +89,7 @@ def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
     is_grey = (brightest - darkest).max() <= _GREY_SPREAD
     colours = (red.astype(np.int32) << 16) | (green.astype(np.int32) << 8) | blue
     if values and is_grey:
-        return np.asarray(_labels(brightest, values, lossy) & visible)
+        return np.asarray((_labels(brightest, values, lossy) | np.isin(colours, values)) & visible)
     if values and lossy:
         named = [np.array([value >> 16, value >> 8 & 255, value & 255], np.int32) for value in values]
         return np.asarray(np.any([np.abs(pixels[..., :3] - one).max(2) <= _JPEG_COLOUR_SPREAD for one in named], 0))
@@ -104,7 +106,8 @@ def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
     if is_grey:
         return _labels(brightest, values, lossy)
     if not lossy and not brightest.min() and flat_share(colours, colours > 0) > _MOST_FLAT_IF_SOFT:
-        return colours
+        _check_background(darkest >= 128)
+        return _ids(colours)
     raise InputError(
         "the mask has colours, but is not flat colours on black; save it in grey, or name the object's colours with "
         "--mask-values, each as 65536 R + 256 G + B"
@@ -137,8 +140,23 @@ def _has_background_index(indices: np.ndarray, brightest: np.ndarray, visible: n
     raise InputError("the palette's background is not clear; name the object's indices with --mask-values")
 
 
+def _check_background(white: np.ndarray) -> np.ndarray:
+    if border_share(white) > 0.5 and not white.all():
+        raise UnclearBackground(
+            "most of the mask's border is white, which may be the background; give --mask-values 0 if the object is "
+            "black, or 255 if it is white"
+        )
+    return white
+
+
 def _ids(labels: np.ndarray) -> np.ndarray:
-    if is_trimap(labels, present := np.unique(labels).tolist()):
+    present = np.unique(labels).tolist()
+    if len(present) > 3 and 2 * count_regions(labels) < len(present) - 1:
+        raise InputError(
+            f"most of the mask's {len(present)} values lie only along edges, as after smoothing or resizing; save ids "
+            "with hard edges, or one object in grey"
+        )
+    if is_trimap(labels, present):
         raise InputError(
             f"the mask holds the values {listed(present, 8)}, one as a band around another, like a trimap; "
             "name the object's with --mask-values"
@@ -164,12 +182,8 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
     if least == most == 255:
         return levels > 0
     between = (levels > least) & (levels < most)
-    if most == 255 and least < most / 8 and (lossy or not between.any()) and border_share(levels > most / 2) == 1:
-        raise InputError(
-            "the mask is white all round its border; give --mask-values 0 if the object is black, or 255 if it is white"
-        )
     if not least and not between.any():
-        return levels > 0
+        return _check_background(levels > 0) if most >= 128 else levels > 0
     present = np.unique(levels).tolist()
     may_be_soft = len(present) > 3 or (most == 255 and not 64 <= present[1] < 192)  # and not a trimap's thin band
     if lossy and has_middle_regions(levels):
@@ -180,7 +194,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
         lossy or (may_be_soft and flat_share(levels, between) < _MOST_FLAT_IF_SOFT) or rises_gradually(levels, present)
     )
     if is_soft and most >= 128 and least < most / 8:
-        return levels > most / 2
+        return _check_background(levels > most / 2)
     has_void = most == _VOID and levels.dtype in (np.uint8, np.int64)  # loaders turn VOC masks into long tensors
     if not least and not is_soft and (not has_void or present[-2] <= _MOST_IDS_BESIDE_VOID):
         return _ids(np.where(levels == _VOID, 0, levels) if has_void else levels)

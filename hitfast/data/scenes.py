@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from hitfast.data.coco import Annotation
@@ -41,7 +42,7 @@ class Scene(NamedTuple):
 
 
 def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int] = ()) -> Scene:
-    """A mask with no EXIF turn of its own takes its photograph's, unless it has only the upright size."""
+    """A mask with no EXIF turn of its own is taken to lie as its size says: as the photograph is stored, or upright."""
     if isinstance(image, str | os.PathLike):
         with opened(image) as file:
             turn = orientation(file)
@@ -54,8 +55,14 @@ def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int
     if (count := sum(len(mask.instances) for mask in read)) > MOST_INSTANCES:
         raise InputError(f"the masks have {count:,} instances, over the limit of {MOST_INSTANCES:,}")
     for source, mask in zip(masks, read, strict=True):
-        as_it_is = turn == 1 or mask.is_upright or mask.size != stored
-        instances = mask.instances if as_it_is else [one.turned(turn, *stored) for one in mask.instances]
+        instances = mask.instances
+        if turn > 1 and not mask.is_upright and mask.size == stored:
+            instances = [one.turned(turn, *stored) for one in instances]
+            if stored == upright and any(map(_differ, instances, mask.instances)):
+                raise InputError(
+                    f"{_name(source)} fits its image both before and after the image's EXIF turn; save the image "
+                    "without that tag, the same way up as the mask"
+                )
         (scene.crowds if isinstance(source, Annotation) and source.is_crowd else scene.instances).extend(instances)
     return scene
 
@@ -63,8 +70,7 @@ def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int
 def _read(source: MaskLike, values: Sequence[int], upright: tuple[int, int], stored: tuple[int, int]) -> Mask:
     def check(size: tuple[int, int], allowed: Sequence[tuple[int, int]]) -> None:
         if size not in allowed:
-            name = source if isinstance(source, str | os.PathLike | Annotation) else "a mask"
-            raise InputError(f"{name} is {size[0]}x{size[1]}, and its image {upright[0]}x{upright[1]}")
+            raise InputError(f"{_name(source)} is {size[0]}x{size[1]}, and its image {upright[0]}x{upright[1]}")
 
     if isinstance(source, Annotation):
         check(source.size, (upright, stored))
@@ -72,3 +78,11 @@ def _read(source: MaskLike, values: Sequence[int], upright: tuple[int, int], sto
     mask = read_mask(source, values)
     check(mask.size, (upright,) if mask.is_upright else (upright, stored))
     return mask
+
+
+def _differ(a: Instance, b: Instance) -> bool:
+    return a.box != b.box or not np.array_equal(a.mask, b.mask)
+
+
+def _name(source: MaskLike) -> str:
+    return str(source) if isinstance(source, str | os.PathLike | Annotation) else "a mask"

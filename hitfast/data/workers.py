@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,9 +50,11 @@ def in_threads(function: Callable[[T], U], items: list[T]) -> Iterator[U]:
             yield from task.result()
 
 
-def fits(count: int, size: int, device: torch.device) -> bool:
+def fits(count: int, size: int, device: "torch.device") -> bool:
     """Whether so many squares may stay on `device`."""
     if device.type == "cuda":
+        import torch
+
         memory = torch.cuda.mem_get_info(device)[0]
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -24,11 +24,19 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("separator", "newline"), [(",", "\n"), (";", "\r\n"), ("\t", "\r"), (" ", "\r\n")])
 def test_however_it_was_saved(read, caplog, encoding, separator, newline):
     assert read(CLEAN.replace(",", separator).replace("\n", newline), encoding) == EXPECTED
-    assert "Windows-1252; if café is" in caplog.text if encoding == "cp1252" else not caplog.text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"), [("café", "cp1252"), ("café", "mac_roman"), ("кот", "cp1251"), ("猫", "shift_jis")]
+)
+def test_a_code_page_is_never_guessed(read, label, encoding):
+    with pytest.raises(InputError, match=r"line 3 .* not UTF-8.* as CSV UTF-8"):
+        read(f"path,category\rimg/c.jpg,dog\rimg/a 1.jpg,{label}\r", encoding)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -94,6 +102,7 @@ def test_categories_that_differ_only_in_case_are_pointed_out(read, caplog):
         ("img/c.jpg -1 1 -1\nimg/é.PNG 1 1 -1\n", "line 1 .* several numbers"),
         (CLEAN + "img/c.jpg,black, white\n", "line 5 .* more cells"),
         (CLEAN + 'img/c.jpg,"cat\nimg/é.PNG,dog\n', "line 6 .* quote"),
+        (CLEAN + "img/c.jpg,cat/???\n", "line 5 .* lost in saving"),
         ("path,label,split\nimg/c.jpg,a,2\n", "line 2 .* split '2'"),
     ],
 )

@@ -102,6 +102,18 @@ def test_a_mismatched_mask_is_named_and_the_rest_are_read(tmp_path):
     assert "b.png is 9x8, and its image 8x8" in findings.problems[0]
 
 
+def test_a_set_that_is_black_on_white_is_refused_whole(tmp_path):
+    write(tmp_path / "cat", *(f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(3)))
+    for i, black in enumerate([(2, 2, 6, 6), (2, 2, 6, 8), (0, 1, 8, 8)]):  # the last passes for white on black
+        (mask := Image.new("L", (8, 8), 255)).paste(0, black)
+        mask.save(tmp_path / f"cat/masks/{i}.png")
+    photos = read_masked(tmp_path, (), Findings()).photos
+    with pytest.raises(InputError, match=r"most masks of 'cat' .* --mask-values 0"):
+        list(map_scenes(lambda *_: None, photos, (), Findings()))
+    areas = map_scenes(lambda _, scene: scene.instances[0].mask.sum(), photos, [0], Findings())
+    assert list(areas) == [16, 24, 56]
+
+
 def test_a_plain_tree_has_no_masks(tmp_path):
     write(tmp_path, "cat/a.png", "masks/a.png")
     assert not has_masks(tmp_path)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageFilter
+from PIL import ExifTags, Image, ImageDraw, ImageFilter, ImageOps
 
 from hitfast.data.coco import Annotation, read_coco
 from hitfast.data.instances import Box, union
@@ -102,10 +102,51 @@ def test_a_mask_turns_with_its_photograph(tmp_path, orientation, drawn_on):
     upright = np.array(read_scene(photo, []).picture)[..., 0] > 0
     options = {"exif": exif} if drawn_on == "tagged" else {}
     mask = saved(upright if drawn_on == "upright" else A, tmp_path / "mask.png", **options)
-    scene = read_scene(photo, [mask])
-    if drawn_on == "upright" and orientation <= 4:  # it has the stored size, so it takes the turn
-        upright = np.array(read_scene(saved(upright, tmp_path / "again.png", exif=exif), []).picture)[..., 0] > 0
-    np.testing.assert_array_equal(whole(scene.instances, scene.picture.size), [upright])
+    if drawn_on != "tagged" and orientation in (2, 3, 4):
+        with pytest.raises(InputError, match=r"mask\.png fits its image both before and after"):
+            read_scene(photo, [mask])
+    else:
+        scene = read_scene(photo, [mask])
+        np.testing.assert_array_equal(whole(scene.instances, scene.picture.size), [upright])
+
+
+def test_a_square_photographs_quarter_turn_is_unclear_unless_it_leaves_the_mask_alone(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    photo = saved(GREY.crop((0, 0, 40, 40)), tmp_path / "photo.jpg", exif=exif)
+    with pytest.raises(InputError, match="EXIF turn"):
+        read_scene(photo, [A[:, :40]])
+    assert read_scene(photo, [np.pad(np.ones((10, 10)), 15)]).instances[0].box == (15, 15, 25, 25)
+
+
+CUT_OFF = ImageOps.invert(Image.fromarray(disc((15, 10, 45, 60))).convert("L"))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        CUT_OFF,
+        CUT_OFF.convert("1"),
+        CUT_OFF.convert("P"),
+        CUT_OFF.filter(ImageFilter.GaussianBlur(1)),
+        np.array(CUT_OFF).astype(np.uint16) * 257,
+        np.dstack([np.array(CUT_OFF), *[np.where(A, 0, CUT_OFF)] * 2]),
+    ],
+)
+def test_a_black_object_that_touches_a_white_border_is_not_taken_for_the_background(mask):
+    with pytest.raises(InputError, match="--mask-values 0 if the object is black"):
+        read_mask(mask)
+
+
+@pytest.mark.parametrize("paints", [((255, 0, 0), (255, 0, 0)), ((255, 0, 0), (0, 255, 0)), (100, 200)])
+def test_blended_edges_are_not_taken_for_instances(paints):
+    flat = np.multiply.outer(A, paints[0]) + np.multiply.outer(B, paints[1])
+    with pytest.raises(InputError, match=r"only along edges|not clear"):
+        read_mask(Image.fromarray(flat.astype(np.uint8).repeat(9, 0).repeat(9, 1)).reduce(2).rotate(7, 2))
+
+
+def test_white_may_be_named_as_a_colour():
+    np.testing.assert_array_equal(whole(read_mask(GREY.convert("RGB"), [0xFFFFFF]).instances), [A])
 
 
 def test_clear_pixels_are_no_object():
@@ -165,7 +206,8 @@ def test_coco_segmentations_in_every_form():
     assert decoded([square])[0].sum() == 100
     np.testing.assert_array_equal(decoded([[1, 1, 30, 30], [], [*map(str, square), 5], [3, 3]]), decoded([square]))
     assert decoded([]) == decoded([[1, 1, 30, 30]]) == []
-    for damaged in ({"size": [40, 60], "counts": [5, 5]}, [[0, 0, 1e9, 0, 5, 5]], {"counts": "x"}):
+    wrong_lengths = ({"size": [40, 60], "counts": c} for c in ([5, 5], [5, 2400], compressed["counts"][:9]))
+    for damaged in (*wrong_lengths, [[0, 0, 1e9, 0, 5, 5]], {"counts": "x"}):
         with pytest.raises(InputError, match="damaged segmentation"):
             decoded(damaged)
 
