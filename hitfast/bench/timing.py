@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from hitfast.training.graphs import capture
+from hitfast.nn.capturing import capture, on_first_lane
 
 Work = Callable[[], object]
 
@@ -47,7 +47,7 @@ def measure(work: Work, device: torch.device, *, repeats: int = 1, graph: bool =
     if not on_gpu:
         return Timing(first, called)
     peaks = torch.cuda.max_memory_allocated(device) / 2**30, torch.cuda.max_memory_reserved(device) / 2**30
-    return Timing(first, called, _median_ms(capture(work)[0].replay, device) / repeats if graph else None, *peaks)
+    return Timing(first, called, _replayed_ms(work, device) / repeats if graph else None, *peaks)
 
 
 def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
@@ -75,6 +75,14 @@ def _seconds(work: Work, calls: int, device: torch.device) -> float:
         work()
     synchronize(device)
     return (perf_counter() - started) / calls
+
+
+def _replayed_ms(work: Work, device: torch.device) -> float:
+    with torch.cuda.device(device):
+        with on_first_lane():
+            work()
+        graph, _ = capture(work)
+    return _median_ms(graph.replay, device)
 
 
 def _median_ms(work: Work, device: torch.device) -> float:

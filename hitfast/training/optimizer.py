@@ -39,18 +39,31 @@ class Adam(nn.Module):
             for key, tensor in state.items():
                 self.register_buffer(f"{name.replace('.', '/')}/{key}", tensor)
 
+    @property
+    def updates(self) -> Tensor:
+        """How many have been made."""
+        return self._adam.state[self.weights[0]]["step"]
+
+    @property
+    def rates(self) -> list[Tensor]:
+        """Those in force, which a step may write."""
+        return [group["lr"] for group in self._adam.param_groups]
+
     def minimise(self, terms: Mapping[str, Tensor]) -> bool:
         """One update that lowers the sum of `terms`. False if the gradients were only kept for a later one."""
-        # Not through their sum, for which every term's backward would have to wait.
-        torch.autograd.backward([term for term in terms.values() if term.requires_grad], inputs=self.weights)
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
-        if not self.pool.combine(gradients):
-            self._adam.zero_grad()
-            return False
-        not_finite = torch.nn.utils.get_total_norm(gradients, foreach=None).isfinite().logical_not().float()
-        self._adam.found_inf = not_finite  # type: ignore[attr-defined]  # as torch.amp.GradScaler hands it over
-        self._adam.step()
-        self._adam.zero_grad()
+        try:
+            # Not through their sum, for which every term's backward would have to wait.
+            torch.autograd.backward([term for term in terms.values() if term.requires_grad], inputs=self.weights)
+            gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+            if not self.pool.combine(gradients):
+                return False
+            # Two kernels that the update waits for, where `isfinite` and its negation as a float take six.
+            not_finite = torch.nn.utils.get_total_norm(gradients).mul(0).ne_(0).float()
+            self._adam.found_inf = not_finite  # type: ignore[attr-defined]  # as torch.amp.GradScaler hands it over
+            self._adam.step()
+        finally:
+            for weight in self.weights:
+                weight.grad = None  # also after a failure, or the next step would add to half a gradient
         self.skipped.add_(1).mul_(not_finite)
         return True
 

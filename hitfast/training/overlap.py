@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 # cuBLAS keeps a workspace of up to 32 MiB for each stream that it meets, so it gets one in four, to itself.
 _BLAS_SHARE = 4
+# Each stream has its own free list. Ops on large tensors fill the GPU anyway, so they keep to one stream in eight.
+_LARGE_SHARE, _LARGE_BYTES = 8, 2**24
 _BLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.vdot, aten.linear}
 _READS_ONLY_A_SHAPE = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.new_empty, aten.new_zeros, aten.new_ones}
 _WORTH_A_WAIT = 2**20  # bytes; a smaller buffer may as well stay allocated
@@ -57,7 +59,10 @@ class Overlap(TorchDispatchMode):
         super().__init__()
         self._streams, self._schedule = streams, Schedule(len(streams))
         lanes, blas = range(len(streams)), len(streams) // _BLAS_SHARE
-        self._blas_lanes, self._other_lanes = lanes[:blas] or lanes, lanes[blas:]
+        large = blas + len(streams) // _LARGE_SHARE
+        self._blas_lanes, self._large_lanes = lanes[:blas] or lanes, lanes[blas:large] or lanes
+        self._other_lanes = lanes[large:]
+        self._last_collective: Task | None = None
         self._buffers: dict[int, _Buffer] = {}
         # Memory that a task of another lane uses, kept from being freed until its home lane is behind that task.
         self._lent: dict[int | None, list[tuple[Task, torch.UntypedStorage]]] = {}
@@ -73,19 +78,21 @@ class Overlap(TorchDispatchMode):
         return self._run(func, args, kwargs or {})
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        changed = [given.get(argument.name) for argument in func._schema.arguments if argument.is_write]
-        written = _storages(given if func.namespace == "c10d" else changed)  # collectives do not declare their writes
-        used = {} if func.overloadpacket in _READS_ONLY_A_SHAPE else _storages(given)
+        operands = [] if func.overloadpacket in _READS_ONLY_A_SHAPE else _tensors((args, kwargs))
+        used, written = storages(operands), storages(written_by(func, args, kwargs))
         buffers = {address: self._buffers.setdefault(address, _Buffer()) for address in used}
         needs = [buffer.writer for buffer in buffers.values() if buffer.writer]
         needs += [reader for address in written for reader in buffers[address].readers.values()]
+        if _is_collective(func) and self._last_collective:  # every process must run them in the same order
+            needs.append(self._last_collective)
 
-        task = self._begin(needs, self._blas_lanes if func.overloadpacket in _BLAS else self._other_lanes)
+        task = self._begin(needs, self._lanes_for(func, operands))
         stream = self._streams[task.lane]
         with torch.cuda.stream(stream):
             result = func(*args, **kwargs)
         task.event = stream.record_event()
+        if _is_collective(func):
+            self._last_collective = task
 
         for address, buffer in buffers.items():
             if address in written:
@@ -94,11 +101,16 @@ class Overlap(TorchDispatchMode):
                 buffer.readers[task.lane] = task
             if buffer.home != task.lane:
                 self._lent.setdefault(buffer.home, []).append((task, used[address]))
-        for address in _storages(result).keys() - used.keys():
+        for address in storages(result).keys() - used.keys():
             self._buffers[address] = _Buffer(task.lane, task)
-        moved = sum(x.nbytes for x in tree_leaves((given, result)) if isinstance(x, Tensor))
+        moved = sum(x.nbytes for x in operands + _tensors(result))
         task.finish += _LAUNCH_MICROSECONDS + moved / _BYTES_A_MICROSECOND
         return result
+
+    def _lanes_for(self, func: Any, operands: list[Tensor]) -> range:
+        if func.overloadpacket in _BLAS:
+            return self._blas_lanes
+        return self._large_lanes if any(x.nbytes >= _LARGE_BYTES for x in operands) else self._other_lanes
 
     def _begin(self, needs: list[Task], lanes: range) -> Task:
         """Queue a task's waits on one of `lanes`, and let that lane have its memory back where it is safe."""
@@ -112,6 +124,23 @@ class Overlap(TorchDispatchMode):
         return task
 
 
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    found = (x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor))
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that an op changes."""
+    if _is_collective(func):  # they do not declare their writes
+        return _tensors((args, kwargs))
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    return _tensors([given.get(argument.name) for argument in func._schema.arguments if argument.is_write])
+
+
+def storages(tree: Any) -> dict[int, torch.UntypedStorage]:
+    """By address."""
+    found = (x.untyped_storage() for x in _tensors(tree))
     return {storage.data_ptr(): storage for storage in found if storage.nbytes()}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _is_collective(func: Any) -> bool:
+    return func.namespace == "c10d"

@@ -1,21 +1,22 @@
 """Replaying a module's repeated small calls as CUDA graphs, where launching its kernels takes longer than they run."""
 
-import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cache
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from hitfast.nn import capturing
+from hitfast.ops import FallbackWarning
 from hitfast.ops.dispatch import runs_eagerly
 from hitfast.ops.paths import settings
-from hitfast.training.graphs import capture
+from hitfast.ops.selfcheck import TOLERANCES, relative_error
 from hitfast.training.overlap import overlapped
 
 _EAGER_CALLS = 2
-_LANES = 8
 _MOST_GRAPHS = 4
 _MOST_COUNTED = 1024
 
@@ -31,9 +32,8 @@ class Replays:
 
     def __init__(self) -> None:
         self._calls: Counter[Hashable] = Counter()
-        self._recordings: dict[tuple[Hashable, ...], _Recording] = {}
+        self._recordings: dict[Hashable, _Recording | None] = {}
         self._weights: list[int] = []
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type["Replays"], tuple[()]]:
         """A copy of the module has weights elsewhere, and starts with no graphs."""
@@ -44,28 +44,29 @@ class Replays:
         weights: list[Tensor] = []
         if not (_may_skip_python(inputs[0]) and _unhooked(module, weights) and _on_one_gpu(weights, inputs)):
             return function(*inputs)
-        device = inputs[0].device
-        with self._lock, torch.cuda.device(device):
+        with capturing.lock, torch.cuda.device(inputs[0].device):
             if torch.cuda.is_current_stream_capturing():  # the caller's own graph
-                with overlapped(_lanes(device)):
-                    return function(*inputs)
-            addresses = list(map(Tensor.data_ptr, weights))
-            if addresses != self._weights or len(self._calls) > _MOST_COUNTED:
-                self._weights, self._calls, self._recordings = addresses, Counter(), {}
-            stream = torch.cuda.current_stream()
-            key = stream, torch.is_inference_mode_enabled(), *((x.shape, x.stride(), x.dtype) for x in inputs)
-            self._calls[key] += 1
-            if key not in self._recordings:
-                if self._calls[key] <= _EAGER_CALLS or len(self._recordings) == _MOST_GRAPHS:
-                    return function(*inputs)
-                # Graphs of one stream never run at once, so they can share their memory.
-                pool = next((other.graph.pool() for on, other in self._recordings.items() if on[0] == stream), None)
-                self._recordings[key] = _record(function, [x.clone() for x in inputs], pool)
-            graph, static_inputs, output = self._recordings[key]
-            for static, x in zip(static_inputs, inputs, strict=True):
-                static.copy_(x)
-            graph.replay()
-            return output.clone()
+                return _overlapping(function, *inputs)
+            if capturing.on_default_stream() and (recording := self._recording(weights, function, inputs)):
+                for static, x in zip(recording.inputs, inputs, strict=True):
+                    static.copy_(x)
+                recording.graph.replay()
+                return recording.output.clone()
+        return function(*inputs)
+
+    def _recording(
+        self, weights: list[Tensor], function: Callable[..., Tensor], inputs: tuple[Tensor, ...]
+    ) -> _Recording | None:
+        addresses = list(map(Tensor.data_ptr, weights))
+        if addresses != self._weights or len(self._calls) > _MOST_COUNTED:
+            self._weights, self._calls, self._recordings = addresses, Counter(), {}
+        key = tuple((x.shape, x.stride(), x.dtype) for x in inputs)
+        self._calls[key] += 1
+        if self._calls[key] == _EAGER_CALLS + 1 and len(self._recordings) < _MOST_GRAPHS:
+            beside = next((other.graph for other in self._recordings.values() if other), None)
+            with suppress(torch.OutOfMemoryError):  # an eager call needs less
+                self._recordings[key] = _record(function, inputs, beside)
+        return self._recordings.get(key)
 
 
 def _may_skip_python(x: Tensor) -> bool:
@@ -85,15 +86,22 @@ def _on_one_gpu(weights: list[Tensor], inputs: tuple[Tensor, ...]) -> bool:
     return bool(weights) and all(type(x) is Tensor and x.is_cuda and x.device == weights[0].device for x in inputs)
 
 
-@cache
-def _lanes(device: torch.device) -> list[torch.cuda.Stream]:
-    return [torch.cuda.Stream(device) for _ in range(_LANES)]
+def _overlapping(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    with overlapped(capturing.lanes()):
+        return function(*inputs)
 
 
-def _record(function: Callable[..., Tensor], inputs: list[Tensor], pool: Any) -> _Recording:
-    def work() -> Tensor:
-        with overlapped(_lanes(inputs[0].device)):
-            return function(*inputs)
-
-    graph, output = capture(work, pool)
-    return _Recording(graph, inputs, output)
+def _record(
+    function: Callable[..., Tensor], inputs: tuple[Tensor, ...], beside: torch.cuda.CUDAGraph | None
+) -> _Recording | None:
+    """None unless the graph gives what the function does on one stream."""
+    with torch.inference_mode(False), torch.no_grad():  # so that calls in either mode can write them
+        static = [x.clone() for x in inputs]
+    with capturing.on_first_lane():
+        expected = function(*static)
+    graph, output = capturing.capture(lambda: _overlapping(function, *static), beside)
+    graph.replay()
+    if relative_error(output.float().nan_to_num(), expected.float().nan_to_num()) <= TOLERANCES[torch.bfloat16]:
+        return _Recording(graph, static, output)
+    warnings.warn("hitfast goes on without a CUDA graph: it gave other results", FallbackWarning, stacklevel=2)
+    return None

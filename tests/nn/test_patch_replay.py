@@ -21,9 +21,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(replay, "_has_room", lambda _: True)
     if request.param == "cpu":
         monkeypatch.setattr(replay.Replayer, "serves", staticmethod(lambda _: True))
-        monkeypatch.setattr(replay, "_side_stream", lambda _: torch.cuda.Stream())
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
-        pretend_cuda(monkeypatch, lambda graph, *_: graph)
+        pretend_cuda(monkeypatch)
     return request.param
 
 

@@ -2,11 +2,15 @@
 
 import heapq
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from graphlib import TopologicalSorter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from hitfast.nn import capturing
+from hitfast.training.overlap import storages
 
 aten = torch.ops.aten
 
@@ -46,6 +50,17 @@ class RecordedGraph(TorchDispatchMode):
             yield (index := -heapq.heappop(ready))
             sorter.done(index)
 
+    def forget_results(self):
+        """A real capture leaves its memory unwritten."""
+        for _, args, kwargs, result in self.calls:
+            for x in tree_leaves(result):
+                if (
+                    isinstance(x, torch.Tensor)
+                    and x.is_floating_point()
+                    and storages(x).keys() - storages((args, kwargs))
+                ):
+                    x.data.fill_(torch.nan)
+
     def register_generator_state(self, _rng):
         pass
 
@@ -76,16 +91,21 @@ class Stream:
         self.wait_event(other.tail)
 
 
-def pretend_cuda(monkeypatch, capture=lambda graph, **_: graph):
+def pretend_cuda(monkeypatch, capture=lambda graph: graph):
     streams = [Stream()]
 
     @contextmanager
     def using(stream):
         streams.append(stream)
-        yield
-        streams.pop()
+        try:
+            yield
+        finally:
+            streams.pop()
 
-    stand_ins = {"CUDAGraph": RecordedGraph, "graph": capture, "Stream": Stream, "current_stream": lambda: streams[-1]}
-    stand_ins |= {"stream": using, "device": nullcontext, "is_current_stream_capturing": lambda: False}
+    stand_ins = {"CUDAGraph": RecordedGraph, "graph": lambda graph, *_: capture(graph), "Stream": Stream}
+    stand_ins |= {"stream": using, "current_stream": lambda: streams[-1], "is_current_stream_capturing": lambda: False}
+    stand_ins |= {"device": nullcontext, "current_device": lambda: 0, "synchronize": lambda *_: None}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: len(streams) - 1, raising=False)
+    monkeypatch.setattr(capturing, "_streams", cache(capturing._streams.__wrapped__))

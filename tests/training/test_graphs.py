@@ -4,25 +4,38 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from hitfast import ops
+from hitfast.nn import capturing
+from hitfast.training import graphs, overlap
+from hitfast.training.journal import Journal
+from hitfast.training.schedule import Schedule
 from tests import tiny
-from tests.training.recorded_graph import Stream, pretend_cuda
+from tests.training.recorded_graph import RecordedGraph, pretend_cuda
+
+pytestmark = pytest.mark.filterwarnings("error:hitfast trains without overlapped streams")
+
+
+def pretend_for(monkeypatch, runner):
+    @contextmanager
+    def capture(graph):
+        """A real capture executes nothing, so this one undoes what it did."""
+        journal, random_state = Journal(), runner._rng.get_state()
+        try:
+            with journal, graph:
+                yield
+        finally:
+            graph.forget_results()
+            journal.write(journal.before)
+            runner._rng.set_state(random_state)
+
+    runner._on_gpu = runner._checks = runner._overlap = True
+    pretend_cuda(monkeypatch, capture)
 
 
 def pretend_cuda_graphs(monkeypatch, trainer):
-    @contextmanager
-    def capture(graph, **_):
-        """A real capture executes nothing, so this one undoes what it did."""
-        state = {name: tensor.clone() for name, tensor in trainer.state.state_dict().items()}
-        random_state = trainer.rng.get_state()
-        with graph:
-            yield
-        trainer.state.load_state_dict(state)
-        trainer.rng.set_state(random_state)
-
-    trainer._runner._stream, trainer._runner._overlap = Stream(), True
-    pretend_cuda(monkeypatch, capture)
+    pretend_for(monkeypatch, trainer._runner)
 
 
 @pytest.fixture(params=["fast", "paper"])
@@ -42,6 +55,87 @@ def test_replayed_steps_equal_eager_ones(tmp_path, monkeypatch, recipe):
     assert all(list(graph.order()) != sorted(graph.order()) for graph in replayed._runner._graphs.values())
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     torch.testing.assert_close(replayed.state.state_dict(), eager.state.state_dict(), rtol=0, atol=0)
+
+
+def test_on_the_gpu_kernels_too(tmp_path, monkeypatch, triton_device):
+    """Every kernel of the step is seen by the streams, with all that it writes."""
+    if triton_device.type == "cuda":
+        pytest.skip("the first replay checks itself")
+    recipe = tiny.FAST | {"batch_size": 2, "precision": "bf16", "padding": "reflect", "augment": False}
+    recipe |= {"r1_every": 1, "gaussian_fit_steps": 0}
+    eager, replayed = (tiny.trainer(tmp_path / name, recipe) for name in "ab")
+    expected = [eager.step() for _ in range(3)]
+    pretend_cuda_graphs(monkeypatch, replayed)
+    torch.testing.assert_close([replayed.step() for _ in range(3)], expected, rtol=0, atol=0)
+    torch.testing.assert_close(replayed.state.state_dict(), eager.state.state_dict(), rtol=0, atol=0)
+
+
+def assert_falls_back(tmp_path, monkeypatch, reason):
+    eager, replayed = (tiny.trainer(tmp_path / name, r1_gamma=0.0) for name in "ab")
+    expected = [eager.step() for _ in range(3)]
+    pretend_cuda_graphs(monkeypatch, replayed)
+    with pytest.warns(ops.FallbackWarning, match=reason):
+        actual = [replayed.step() for _ in range(3)]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(replayed.state.state_dict(), eager.state.state_dict(), rtol=0, atol=0)
+
+
+def test_a_graph_that_misses_its_waits_is_replaced_and_does_no_harm(tmp_path, monkeypatch):
+    append = Schedule.append
+    monkeypatch.setattr(Schedule, "append", lambda *arguments: (append(*arguments)[0], []))
+    assert_falls_back(tmp_path, monkeypatch, "other results")
+
+
+def test_a_step_that_fits_only_on_one_stream_runs_on_one(tmp_path, monkeypatch):
+    run = overlap.Overlap._run
+
+    def run_until_there_are_gradients(mode, op, *arguments):
+        if op.overloadpacket is torch.ops.aten._foreach_norm:
+            raise torch.OutOfMemoryError
+        return run(mode, op, *arguments)
+
+    monkeypatch.setattr(overlap.Overlap, "_run", run_until_there_are_gradients)
+    assert_falls_back(tmp_path, monkeypatch, "more memory")
+
+
+def test_no_graph_holds_memory_beside_an_eager_run(monkeypatch):
+    count, beside = torch.zeros(()), []
+
+    def step(_kind):
+        count.add_(1)
+        if not any(isinstance(mode, RecordedGraph) for mode in _get_current_dispatch_mode_stack()):
+            beside.append(len(runner._graphs))
+
+    runner = graphs.StepRunner(step, torch.Generator())
+    pretend_for(monkeypatch, runner)
+    for kind in ["usual"] * 3 + ["rare", "usual"] * 3:
+        runner(kind)
+    assert (count, beside) == (9, [0] * 4)
+    assert all(map(runner.is_warm, ["usual", "rare"]))
+
+
+@pytest.mark.parametrize(("size", "wrong", "holds"), [(4096, 0, True), (4096, 4096, False), (8, 8, True)])
+def test_the_check_forgives_rounding_and_a_small_tensor_of_noise(size, wrong, holds):
+    state = [torch.zeros(size), torch.zeros(100_000), torch.zeros(1000)]
+    with Journal() as journal:
+        torch._foreach_add_(state, [torch.ones_like(x).mul_(2) for x in state])
+    results = journal.read()
+    assert len(results) == len(state)
+    torch._foreach_add_(state, [0.1 * torch.randn_like(x) for x in state])
+    state[0][:wrong] = torch.nan
+    assert journal.holds(results) == holds
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_another_that_shared_its_workspace():
+    a, b = torch.randn(8, 2**18, device="cuda"), torch.randn(2**18, 8, device="cuda")  # summed in parts
+    with capturing.on_first_lane():
+        expected = a @ b
+    (graph, product), other = (capturing.capture(lambda: a @ b) for _ in range(2))
+    del other
+    torch.cuda.empty_cache()
+    graph.replay()
+    torch.testing.assert_close(product, expected)
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hitfast.training import overlap
 from hitfast.training.overlap import overlapped
 from tests.training.recorded_graph import RecordedGraph, Stream, pretend_cuda
 
@@ -83,3 +84,13 @@ def test_on_a_gpu_an_overlapped_graph_equals_the_plain_program(size):
     for _ in range(10):
         graph.replay()
         assert torch.equal(result, expected)
+
+
+def test_independent_collectives_keep_their_order(monkeypatch):
+    pretend_cuda(monkeypatch)
+    monkeypatch.setattr(overlap, "_is_collective", lambda op: op is torch.ops.aten.neg_.default)
+    graph, buffers = RecordedGraph(), start(4)
+    with graph, overlapped([Stream() for _ in range(16)]):
+        for x in buffers:
+            x.neg_()
+    assert list(graph.order()) == list(range(8))

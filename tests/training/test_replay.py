@@ -3,10 +3,11 @@ import copy
 import pytest
 import torch
 
+from hitfast import ops
 from hitfast.data.tree import CategoryTree
 from hitfast.hit.config import configure
 from hitfast.hit.model import HIT
-from hitfast.training import replay
+from hitfast.training import overlap, replay
 from hitfast.training.devices import placed
 from tests import tiny
 from tests.conftest import ON_GPU
@@ -50,3 +51,21 @@ def test_replayed_translations_equal_eager_ones(device, recipe):
     check(model)
     with torch.enable_grad():
         assert all(check(model).requires_grad for _ in range(4))
+
+
+@torch.no_grad()
+def test_a_graph_that_misses_a_dependency_is_not_used(monkeypatch):
+    pretend_cuda(monkeypatch)
+    monkeypatch.setattr(replay, "_on_one_gpu", lambda *_: True)
+    monkeypatch.setattr(overlap, "written_by", lambda *_: [])
+    replays, x = replay.Replays(), torch.ones(4)
+
+    def function(x):
+        y = x + 1
+        before = y * y
+        y.mul_(5)
+        return before + y
+
+    with pytest.warns(ops.FallbackWarning, match="other results"):
+        results = [replays(torch.nn.Identity(), function, x).tolist() for _ in range(4)]
+    assert results == [[14] * 4] * 4

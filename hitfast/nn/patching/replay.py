@@ -1,6 +1,5 @@
 """Replaying a program as CUDA graphs, for calls so small that the GPU would wait for Python."""
 
-import gc
 import threading
 import time
 import warnings
@@ -8,12 +7,12 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hitfast.nn.capturing import capture, on_default_stream, on_first_lane
 from hitfast.ops import FallbackWarning
 from hitfast.ops.library import reference_gradients
 from hitfast.ops.paths import settings
@@ -33,32 +32,6 @@ def without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _capture(work: Callable[[], Any], device: torch.device, earlier: Any) -> tuple[Any, Any]:
-    """A graph of the work, which shares the memory of an earlier one if given, and the work's result."""
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    gc.disable()  # freeing another graph would end the capture
-    try:
-        # Thread-local, since a DataLoader may pin memory meanwhile.
-        with torch.cuda.graph(graph, earlier and earlier.pool(), _side_stream(device), "thread_local"):
-            return graph, work()
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _rehearse(work: Callable[[], Any], device: torch.device) -> None:
-    """Libraries set up their handles and choose their algorithms on first use, which a capture forbids."""
-    torch.cuda.synchronize(device)
-    with torch.cuda.stream(_side_stream(device)):
-        work()
-    torch.cuda.synchronize(device)
 
 
 def _gpu_waits(work: Callable[[], Any], device: torch.device) -> bool:
@@ -88,12 +61,8 @@ def _may_replay(x: Tensor) -> bool:
         or torch._C._autograd._top_saved_tensors_default_hooks(True)
         or torch._C._current_graph_task_id() != -1
         or threading.current_thread() is not threading.main_thread()
-        or (x.is_cuda and (x.get_device() != torch.cuda.current_device() or _on_side_stream(x)))
+        or (x.is_cuda and (x.get_device() != torch.cuda.current_device() or not on_default_stream()))
     )
-
-
-def _on_side_stream(x: Tensor) -> bool:
-    return torch._C._cuda_getCurrentRawStream(x.get_device()) != 0
 
 
 def _addresses(tensors: Sequence[Tensor], copied: Sequence[int]) -> list[int]:
@@ -119,19 +88,16 @@ class _Recording:
             with torch.autocast(device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
                 return torch.autograd.grad(y, leaves, grad, allow_unused=True)
 
-        def both_passes() -> None:
-            y = program(*self._inputs)
-            if y.requires_grad:
-                differentiate(y, torch.zeros_like(y))
-
         with without_autocast_cache():
-            _rehearse(both_passes, device)
-            self._forward, y = _capture(lambda: program(*self._inputs), device, None)
+            with on_first_lane():
+                if (y := program(*self._inputs)).requires_grad:
+                    differentiate(y, torch.zeros_like(y))
+            self._forward, y = capture(lambda: program(*self._inputs))
             self._y = y.detach()
             self.differentiable: set[int] = set()  # the inputs that get a gradient
             if y.requires_grad:
                 self._grad = torch.zeros_like(y)
-                self._backward, found = _capture(lambda: differentiate(y, self._grad), device, self._forward)
+                self._backward, found = capture(lambda: differentiate(y, self._grad), self._forward)
                 self._gradients: dict[torch.dtype, dict[int, Tensor]] = {}
                 for index, gradient in zip(self._wanted, found, strict=True):
                     if gradient is not None:
@@ -261,7 +227,7 @@ class Replayer:
             return None
         differentiable = torch.is_grad_enabled()
         try:
-            # A capture in inference mode would leave the random generator with a state that later ones cannot write.
+            # One recording serves calls inside and outside inference mode.
             with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
                 shape.recordings.append(_Recording(self._program, tensors, copied))
         except RuntimeError as error:
