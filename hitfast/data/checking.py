@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 JPEG_END = b"\xff\xd9"
 _FEWEST_REMEMBERED = 1000  # fewer are checked again in a moment
-_RULES = 1  # raise it when a verdict changes its meaning
+_RULES = 2  # raise it when a verdict changes its meaning
 
 
 class ImageFile(NamedTuple):
@@ -87,7 +87,7 @@ def _check(path: str) -> ImageFile | InputError:
     """JPEG and PNG show by their structure that they are whole. Other files, and doubtful ones, are decoded."""
     try:
         with opened(path) as image:
-            if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L") and (length := _whole_length(path)):
+            if _is_plain_jpeg(image) and (length := _whole_length(path)):
                 return ImageFile(path, length, *image.size, orientation(image))
             whole = image.format == "PNG" and _checksums_match(image)
         if not whole:
@@ -95,6 +95,11 @@ def _check(path: str) -> ImageFile | InputError:
     except InputError as error:
         return error.with_traceback(None)
     return ImageFile(path)
+
+
+def _is_plain_jpeg(image: Image.Image) -> bool:
+    """Grey or YCbCr. Adobe's transform 0 marks channels that are stored as they are."""
+    return image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L") and image.info.get("adobe_transform") != 0
 
 
 def _whole_length(path: str) -> int:

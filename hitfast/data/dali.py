@@ -12,12 +12,13 @@ from PIL import Image
 from torch import Tensor
 
 from hitfast.data.checking import JPEG_END, ImageFile
+from hitfast.data.images import square
+from hitfast.data.turns import TURNS
 from hitfast.data.workers import BATCH
 
 _MOST_PIXELS = 2**25  # DALI decodes at full size; a larger file is left to Pillow, which decodes a fraction
 _PIXELS_A_RUN = 2**27
-# By EXIF orientation: whether to swap rows with columns, and the axes to reverse after that.
-_TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
+_MOST_MEAN_GAP = 3  # grey levels, on the test card
 
 
 class JpegPipeline:
@@ -50,18 +51,21 @@ class JpegPipeline:
         (batch,) = self._pipeline.run(jpegs=contents, starts=margins, ends=1 - margins)
         squares = torch.from_dlpack(batch.as_tensor()).clone()
         for i, file in enumerate(files):  # turning commutes with taking the central square
-            if file.orientation in _TURNS:
-                swap, reversed_axes = _TURNS[file.orientation]
-                squares[i] = squares[i].transpose(0, swap).flip(reversed_axes).clone()
+            if turn := TURNS.get(file.orientation):
+                squares[i] = squares[i].transpose(0, int(turn.swaps)).flip(turn.reverses).clone()
         if squares.is_cuda:
             torch.cuda.current_stream(squares.device).synchronize()  # before DALI takes its buffer back
         return squares
 
     def _start(self) -> None:
-        """Raises RuntimeError unless DALI works, as some of its libraries load only with the first image."""
+        """Raises RuntimeError unless DALI reads a test card as Pillow does. Some of its libraries load only then."""
         self._pipeline = self._build()
-        Image.new("RGB", (64, 64)).save(blank := io.BytesIO(), "JPEG")
-        self._run([np.frombuffer(blank.getvalue(), np.uint8)], [ImageFile("", width=64, height=64)])
+        colours = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize((384, 256)).save(card := io.BytesIO(), "JPEG")
+        found = self._run([np.frombuffer(card.getvalue(), np.uint8)], [ImageFile("", width=384, height=256)])
+        gap = (found[0].cpu().float() - square(Image.open(card), self._size)).abs().mean()
+        if gap > _MOST_MEAN_GAP:
+            raise RuntimeError(f"its test card is {gap:.0f} grey levels from Pillow's")
 
     def _build(self) -> Any:
         gpu = self._device.index if self._device.type == "cuda" else None

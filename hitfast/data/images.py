@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Union
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from hitfast.data.turns import TURNS
 from hitfast.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,15 +24,6 @@ ValueRange = tuple[float, float]
 
 MAX_PIXELS = 250_000_000
 _BACKGROUND = "white"
-_TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _RANGE_SLACK = 0.05  # resampling overshoots a little
 _LARGE_PIXELS = 32_000_000
 _one_large_image = threading.Lock()  # so that memory does not grow with the number of threads
@@ -146,8 +138,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         raise InputError("the image has no pixels")
     image.load()  # which turns a TIFF, and drops its orientation
     # Not ImageOps.exif_transpose: it writes the other tags back, and fails on the malformed ones that cameras leave.
-    if (turn := _TURNS.get(orientation(image))) is not None:
-        image = image.transpose(turn)
+    if turn := TURNS.get(orientation(image)):
+        image = image.transpose(turn.method)
     if image.mode.startswith(("I", "F")):
         image = _narrowed_grey(image)
     if image.has_transparency_data:
@@ -158,7 +150,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def orientation(image: Image.Image) -> int:
     """By EXIF, from 1 to 8."""
     stated = image.getexif().get(ExifTags.Base.Orientation)
-    return int(stated) if stated in _TURNS else 1
+    return int(stated) if stated in TURNS else 1
 
 
 def _narrowed_grey(image: Image.Image) -> Image.Image:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-_TURNS = {2: "x", 3: "xy", 4: "y", 5: "t", 6: "tx", 7: "txy", 8: "ty"}  # by EXIF orientation: transpose, then flips
+from hitfast.data.turns import Turn
 
 
 class Box(NamedTuple):
@@ -45,16 +45,10 @@ class Instance(NamedTuple):
         box = Box(left + columns[0], top + rows[0], left + columns[-1] + 1, top + rows[-1] + 1)
         return cls(box, mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool))
 
-    def turned(self, orientation: int, width: int, height: int) -> "Instance":
-        """As it lies once a stored image of this size has been put upright."""
-        (left, top, right, bottom), mask, turn = self.box, self.mask, _TURNS.get(orientation, "")
-        if "t" in turn:
-            left, top, right, bottom, width, height, mask = top, left, bottom, right, height, width, mask.T
-        if "x" in turn:
-            left, right, mask = width - right, width - left, mask[:, ::-1]
-        if "y" in turn:
-            top, bottom, mask = height - bottom, height - top, mask[::-1]
-        return Instance(Box(left, top, right, bottom), mask)
+    def turned(self, turn: Turn, stored: tuple[int, int]) -> "Instance":
+        """As it lies once an image of the `stored` size has been put upright."""
+        box = Box(*map(int, turn.edges(self.box, stored)))
+        return Instance(box, np.flip(self.mask.T if turn.swaps else self.mask, turn.reverses))
 
 
 def union(instances: Iterable[Instance], region: Box) -> np.ndarray:

@@ -19,6 +19,7 @@ from hitfast.data.mask_evidence import (
     rises_gradually,
     snaps_to,
 )
+from hitfast.data.turns import TURNS
 from hitfast.errors import InputError, listed
 
 MOST_INSTANCES = 1000
@@ -69,9 +70,10 @@ def read_mask(source: ImageLike, values: Sequence[int] = ()) -> Mask:
 def _from_image(image: Image.Image, values: Sequence[int]) -> Mask:
     stated = orientation(image)
     image.load()  # which turns a TIFF, and drops its orientation
-    turn, (width, height) = orientation(image), image.size
-    instances = [one.turned(turn, width, height) for one in _instances(_image_labels(image, values))]
-    return Mask(instances, (height, width) if turn > 4 else (width, height), stated > 1)
+    instances = _instances(_image_labels(image, values))
+    if turn := TURNS.get(orientation(image)):
+        return Mask([one.turned(turn, image.size) for one in instances], turn.size(image.size), is_upright=True)
+    return Mask(instances, image.size, stated > 1)
 
 
 def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:

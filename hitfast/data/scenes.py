@@ -12,6 +12,7 @@ from hitfast.data.coco import Annotation
 from hitfast.data.images import ImageLike, decode, opened, orientation
 from hitfast.data.instances import Box, Instance
 from hitfast.data.masks import MOST_INSTANCES, Mask, read_mask
+from hitfast.data.turns import TURNS
 from hitfast.errors import InputError
 
 MaskLike = ImageLike | Annotation
@@ -45,19 +46,19 @@ def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int
     """A mask with no EXIF turn of its own is taken to lie as its size says: as the photograph is stored, or upright."""
     if isinstance(image, str | os.PathLike):
         with opened(image) as file:
-            turn = orientation(file)
+            turn = TURNS.get(orientation(file))
     else:
-        turn = orientation(image) if isinstance(image, Image.Image) else 1
+        turn = TURNS.get(orientation(image)) if isinstance(image, Image.Image) else None
     scene = Scene(decode(image).image, [], [])
     upright = scene.picture.size
-    stored = upright[::-1] if turn > 4 else upright
+    stored = turn.size(upright) if turn else upright
     read = [_read(source, values, upright, stored) for source in masks]
     if (count := sum(len(mask.instances) for mask in read)) > MOST_INSTANCES:
         raise InputError(f"the masks have {count:,} instances, over the limit of {MOST_INSTANCES:,}")
     for source, mask in zip(masks, read, strict=True):
         instances = mask.instances
-        if turn > 1 and not mask.is_upright and mask.size == stored:
-            instances = [one.turned(turn, *stored) for one in instances]
+        if turn and not mask.is_upright and mask.size == stored:
+            instances = [one.turned(turn, stored) for one in instances]
             if stored == upright and any(map(_differ, instances, mask.instances)):
                 raise InputError(
                     f"{_name(source)} fits its image both before and after the image's EXIF turn; save the image "

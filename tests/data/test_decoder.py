@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 from PIL import ExifTags, Image
+from torch import from_dlpack
 
 from hitfast import InputError
 from hitfast.data import decoder
@@ -45,13 +46,13 @@ def test_dali_follows_the_decoding_rule(tmp_path, dali_device, by_pillow):
         image.save(tmp_path / f"jpeg/{i}.jpg", exif=exif, progressive=i % 3 == 0, subsampling=i % 3)
     for mode, kind in [("CMYK", "JPEG"), ("RGBA", "PNG"), ("P", "GIF")]:
         tiny.picture().convert(mode).save(tmp_path / f"other/{kind}.jpg", kind)
+    tiny.picture().save(tmp_path / "other/rgb.jpg", keep_rgb=True)
     assert_as_pillow(read_catalog(tmp_path, 0).train, dali_device, 48)
     assert sorted(by_pillow) == sorted(map(str, (tmp_path / "other").iterdir()))
 
 
-def test_dali_on_unusual_real_files(by_pillow):
-    pytest.importorskip("nvidia.dali")
-    assert_as_pillow(read_catalog(real_data("odd-images"), 0).train, CPU, 128)
+def test_dali_on_unusual_real_files(dali_device, by_pillow):
+    assert_as_pillow(read_catalog(real_data("odd-images"), 0).train, dali_device, 128)
     assert len(by_pillow) < 40
 
 
@@ -76,20 +77,24 @@ def test_dali_outlives_files_that_go_bad(tmp_path, dali_device, by_pillow):
     assert not by_pillow
 
 
-def test_pillow_takes_over_from_a_dali_that_cannot_decode(tmp_path, monkeypatch, caplog):
+def fail(*_, **__):
+    raise RuntimeError("no nvJPEG")
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "cause"),
+    [("nvidia.dali.Pipeline.run", fail, "no nvJPEG"), ("torch.from_dlpack", lambda x: from_dlpack(x).flip(3), "card")],
+)
+def test_pillow_takes_over_from_a_dali_that_cannot_decode(tmp_path, monkeypatch, caplog, target, fault, cause):
     pytest.importorskip("nvidia.dali")
-
-    def fail(*_, **__):
-        raise RuntimeError("no nvJPEG")
-
-    monkeypatch.setattr("nvidia.dali.Pipeline.run", fail)
+    monkeypatch.setattr(target, fault)
     tiny.picture().save(file := tmp_path / "a.jpg")
     reader = decoder.Decoder(32, CPU, "dali")
     reader._insists = False  # as by default on a GPU
     pixels, failures = reader.submit([ImageFile(str(file), file.stat().st_size, 40, 40)]).result()
     assert (failures, reader.name) == ({}, "Pillow")
     assert torch.equal(pixels[0], square(file, 32))
-    assert "no nvJPEG" in caplog.text
+    assert cause in caplog.text
 
 
 def test_an_unreadable_file_is_left_out_with_its_label(tmp_path, caplog):
