@@ -24,6 +24,7 @@ ValueRange = tuple[float, float]
 
 MAX_PIXELS = 250_000_000
 _BACKGROUND = "white"
+_ORIENTATION_HOLDERS = "exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"
 _RANGE_SLACK = 0.05  # resampling overshoots a little
 _LARGE_PIXELS = 32_000_000
 _one_large_image = threading.Lock()  # so that memory does not grow with the number of threads
@@ -144,7 +145,10 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         image = _narrowed_grey(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _BACKGROUND), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    for key in _ORIENTATION_HOLDERS:  # or it would be turned again when it is next read
+        image.info.pop(key, None)
+    return image
 
 
 def orientation(image: Image.Image) -> int:

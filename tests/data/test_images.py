@@ -24,6 +24,7 @@ def test_a_sideways_photograph_is_turned(tmp_path, suffix, at_least):
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / f"a.{suffix}", exif=exif)
     image, full_size = decode(tmp_path / f"a.{suffix}", at_least=at_least)
     assert full_size == (300, 600)
+    assert decode(image).full_size == image.size  # and only once
     assert image.width == (75 if at_least and suffix == "jpg" else 300)
     assert distance(image, upright.resize(image.size)) < 4
 
