@@ -36,7 +36,8 @@ def on_default_stream() -> bool:
 @contextmanager
 def on_first_lane() -> Iterator[None]:
     """Inside, ops run where `capture` has them, after the current stream's earlier work and before its later work."""
-    with lock:
+    # cuBLAS's workspaces and cuDNN's choices belong to a thread, so backward passes stay on this one.
+    with lock, torch.autograd.set_multithreading_enabled(False):
         origin, lane = torch.cuda.current_stream(), lanes()[0]
         lane.wait_stream(origin)
         try:
@@ -59,7 +60,7 @@ def capture(
     """
     graph, differentiable = torch.cuda.CUDAGraph(), torch.is_grad_enabled()
     # In inference mode, torch 2.11 would leave the generators with a state that later captures cannot write.
-    with lock, _without_collection(), torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+    with lock, _undisturbed(), torch.inference_mode(False), torch.set_grad_enabled(differentiable):
         if rng is not None and torch.__version__ < "2.14":  # later versions find it by themselves
             graph.register_generator_state(rng)
         # No work runs on this stream: freeing a graph frees the cuBLAS workspace of the stream that it began on, even
@@ -72,12 +73,23 @@ def capture(
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """Freeing some dropped graph would end the capture."""
+def cudnn_search(enabled: bool) -> Iterator[None]:
+    """Whether cuDNN times its algorithms for a new shape. It keeps its earlier choices either way."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A search by cuDNN would end the capture, and so would collecting some dropped graph."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with cudnn_search(False):
+            yield
     finally:
         if collecting:
             gc.enable()

@@ -37,6 +37,10 @@ class World:
         if not dist.is_available() or not (dist.is_initialized() or dist.is_torchelastic_launched()):
             return cls()
         if device.type == "cuda":
+            if dist.is_initialized() and "cuda:nccl" not in dist.get_backend_config():  # no other works in a graph
+                raise InputError(
+                    'training on GPUs needs NCCL: call init_process_group("nccl"), or leave that to hitfast'
+                )
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -3,12 +3,12 @@
 import gc
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 
 import torch
 
-from hitfast.nn.capturing import capture, lanes, on_first_lane
+from hitfast.nn.capturing import capture, cudnn_search, lanes, on_first_lane
 from hitfast.ops import FallbackWarning
 from hitfast.training.journal import Journal
 from hitfast.training.overlap import overlapped
@@ -41,8 +41,7 @@ class StepRunner:
         elif kind in self._graphs:
             self._graphs[kind].replay()
         else:
-            # On one thread, forward and backward share cuBLAS's workspaces.
-            with torch.cuda.device(self._rng.device), torch.autograd.set_multithreading_enabled(False), _searching():
+            with torch.cuda.device(self._rng.device), cudnn_search(not torch.are_deterministic_algorithms_enabled()):
                 self._run_without_graph(kind)
         self._runs[kind] += 1
 
@@ -102,14 +101,3 @@ class StepRunner:
     def _stop_overlapping(self, reason: str) -> None:
         self._overlap = False
         warnings.warn(f"hitfast trains without overlapped streams: {reason}", FallbackWarning, stacklevel=2)
-
-
-@contextmanager
-def _searching() -> Iterator[None]:
-    """cuDNN times its algorithms."""
-    before = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before

@@ -10,10 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hitfast import HITTrainer
-from hitfast.training.distributed import GradientPool
+from hitfast import HITTrainer, InputError
+from hitfast.training.distributed import GradientPool, World
 from hitfast.training.graphs import StepRunner
 from tests import tiny
+from tests.training.test_graphs import pretend_cuda_graphs
 
 
 def torchrun(processes, *arguments):
@@ -86,6 +87,29 @@ def test_a_replayed_graph_follows_a_new_seed():
         draws.append(noise.tolist())
     assert runner.is_warm(None)
     assert draws[3:] == draws[:2] != draws[1:3]
+
+
+@pytest.fixture
+def own_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_a_step_with_collectives_passes_its_check(tmp_path, monkeypatch, own_group):
+    trainer = tiny.trainer(tmp_path / "run", r1_gamma=0.0)
+    pretend_cuda_graphs(monkeypatch, trainer)
+    for _ in range(2):
+        trainer.step()
+    (graph,) = trainer._runner._graphs.values()
+    assert trainer._runner._overlap
+    assert sum(op.namespace == "c10d" for op, *_ in graph.calls) == 2
+
+
+def test_a_gpu_refuses_a_group_that_cannot_be_captured(own_group):
+    with pytest.raises(InputError, match="NCCL"):
+        World.join(torch.device("cuda:0"))
 
 
 def test_a_pool_gives_the_mean_in_any_layout_and_forgets_a_bad_step():

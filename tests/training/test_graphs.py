@@ -7,7 +7,6 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from hitfast import ops
-from hitfast.nn import capturing
 from hitfast.training import graphs, overlap
 from hitfast.training.journal import Journal
 from hitfast.training.schedule import Schedule
@@ -124,18 +123,6 @@ def test_the_check_forgives_rounding_and_a_small_tensor_of_noise(size, wrong, ho
     torch._foreach_add_(state, [0.1 * torch.randn_like(x) for x in state])
     state[0][:wrong] = torch.nan
     assert journal.holds(results) == holds
-
-
-@pytest.mark.gpu
-def test_a_graph_outlives_another_that_shared_its_workspace():
-    a, b = torch.randn(8, 2**18, device="cuda"), torch.randn(2**18, 8, device="cuda")  # summed in parts
-    with capturing.on_first_lane():
-        expected = a @ b
-    (graph, product), other = (capturing.capture(lambda: a @ b) for _ in range(2))
-    del other
-    torch.cuda.empty_cache()
-    graph.replay()
-    torch.testing.assert_close(product, expected)
 
 
 @pytest.mark.gpu

@@ -85,7 +85,7 @@ class _Recording:
         leaves = [self._inputs[index].requires_grad_() for index in self._wanted]
 
         def differentiate(y: Tensor, grad: Tensor) -> Sequence[Tensor | None]:
-            with torch.autocast(device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
+            with torch.autocast(device.type, enabled=False):
                 return torch.autograd.grad(y, leaves, grad, allow_unused=True)
 
         with without_autocast_cache():
