@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hitfast.errors import InputError
 from hitfast.gan.backbone import NO_BACKBONE, Backbone, load_backbone
 from hitfast.training.config import read_settings
-from hitfast.training.trainer import ConfigT, ModelT, Trainer
+from hitfast.training.stepper import ConfigT
+from hitfast.training.trainer import ModelT, Trainer
 
 
 class GANTrainer(Trainer[ConfigT, ModelT]):
@@ -23,10 +22,8 @@ class GANTrainer(Trainer[ConfigT, ModelT]):
         settings: Mapping[str, Any],
         configure: Callable[[Mapping[str, Any], str], ConfigT],
         *,
-        device: str | torch.device | None,
-        compile: bool | None,
         resume: bool,
-        overwrite: bool,
+        **options: Any,
     ) -> None:
         given = read_settings(Path(file).expanduser()) if file else {}
         for name in ("recipe", "method"):
@@ -40,7 +37,7 @@ class GANTrainer(Trainer[ConfigT, ModelT]):
         self._moved_backbone = (
             given.pop("backbone") if resume and given.get("backbone", NO_BACKBONE) != NO_BACKBONE else None
         )
-        super().__init__(out, given, configure, device=device, compile=compile, resume=resume, overwrite=overwrite)
+        super().__init__(out, given, configure, resume=resume, **options)
 
     def _load_backbone(self, configured: str) -> Backbone | None:
         source = self._moved_backbone or configured

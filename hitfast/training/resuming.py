@@ -10,6 +10,7 @@ from hitfast.training.run_folder import RunFolder
 
 # Another machine may need other batches, and `fidelity` is chosen by looking at the results so far.
 _FREE_SETTINGS = ("batch_size", "accumulate", "fidelity")
+_BEFORE_STORED = {"processes": 1, "accumulate": 1, "fidelity": 0.0}  # what older runs did without these
 _ROUNDING_SECONDS = 1e-6
 _log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def check_leaves(stored: list[str], found: list[str]) -> None:
 
 
 def report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    before, now = ({"processes": 1, "accumulate": 1, **facts, **facts["settings"]} for facts in (before, now))
+    before, now = ({**_BEFORE_STORED, **facts, **facts["settings"]} for facts in (before, now))
     for name in ("data", "images", "processes", *_FREE_SETTINGS):
         if before.get(name) != now.get(name):
             change = f"{name}, from {before.get(name)} to {now.get(name)}"

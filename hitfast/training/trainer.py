@@ -1,35 +1,31 @@
-"""The training loop. A model supplies its networks and one step; this does everything else."""
+"""A run of any model: opening its folder, stepping to a limit, and logging and saving on the way."""
 
 import dataclasses
 import math
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from hitfast.data.catalog import HELD_OUT_SHARE
-from hitfast.errors import InputError, TrainingDiverged, listed
+from hitfast.errors import InputError
 from hitfast.training import resuming, storage
 from hitfast.training.compiling import Compiler
-from hitfast.training.config import Config
-from hitfast.training.devices import choose_device, choose_dtype, out_of_memory_remedy
+from hitfast.training.devices import choose_device
 from hitfast.training.distributed import GradientPool, World, own_device
-from hitfast.training.graphs import StepRunner
 from hitfast.training.interrupts import deferred_interrupts
-from hitfast.training.optimizer import Adam
 from hitfast.training.progress import ProgressBar, Status
 from hitfast.training.run_folder import Log, RunFolder
+from hitfast.training.stepper import ConfigT, Stepper
 
-ConfigT = TypeVar("ConfigT", bound=Config)
 ModelT = TypeVar("ModelT", bound=nn.Module)
 T = TypeVar("T")
 Callback = Callable[[Status], object]
@@ -38,30 +34,10 @@ _REPORT_SECONDS = 0.5
 _FIRST_SHEET_SECONDS = 15
 _LONGEST_SHEET_SECONDS = 1800
 _CHECKPOINT_SECONDS = 120
-_MOST_SKIPPED = 20
 _MOST_SKIPPED_AT_THE_END = 2
 
 
-class BatchSource(Protocol):
-    """What the engine uses of `data.batches.Batches`."""
-
-    @property
-    def lost(self) -> InputError | None: ...
-
-    def load(self, step: int, part: int = 0, *, alone: bool = False) -> None: ...
-
-    def seconds_waited(self) -> float: ...
-
-
-class _Part(NamedTuple):
-    """A step's work on one batch."""
-
-    kind: Hashable
-    holds: bool
-    """Whether it leaves the update to a later batch."""
-
-
-class Trainer(ABC, Generic[ConfigT, ModelT]):
+class Trainer(Stepper[ConfigT], Generic[ConfigT, ModelT]):
     """A subclass calls `__init__`, sets `batches`, builds its networks and optimizers into `state`, and calls `_begin`.
 
     Under torchrun every process makes the same calls, and only the one that `world.leads` touches the run folder.
@@ -69,7 +45,6 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
 
     kind: str
     """Of model, as a run folder names it."""
-    batches: BatchSource
     default_minutes = 5.0
 
     def __init__(
@@ -85,41 +60,24 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
     ) -> None:
         if resume and overwrite:
             raise InputError("pass either --resume or --overwrite, not both")
-        self.device = choose_device(own_device(device))
-        self.world = World.join(self.device)
+        chosen = choose_device(own_device(device))
+        world = World.join(chosen)
         self.run = RunFolder(Path(out).expanduser())
-        self._resumed = (
-            self.world.from_leader(lambda: resuming.read_description(self.run, self.kind)) if resume else None
-        )
+        self._resumed = world.from_leader(lambda: resuming.read_description(self.run, self.kind)) if resume else None
         if self._resumed:
-            stored = dataclasses.asdict(configure(self._resumed["settings"], self.device.type))
+            stored = dataclasses.asdict(configure(self._resumed["settings"], chosen.type))
             resuming.check_settings(self.run, stored, settings)
         else:
-            self.world.from_leader(lambda: self.run.check_unused(overwrite))
+            world.from_leader(lambda: self.run.check_unused(overwrite))
             stored = {"held_out": HELD_OUT_SHARE}
-        self.config = configure({**stored, **settings}, self.device.type)
-        self.dtype = choose_dtype(self.config.precision, self.device)
         self._options: dict[str, Any] = dict(self._resumed.get("options", {})) if self._resumed else {}
-        self.compiler = Compiler(self.option("compile", compile, False))
-        self.rng = torch.Generator(self.device).manual_seed(self.config.seed)
-        self.state = nn.ModuleDict()
-        self.steps = 0
+        config = configure({**stored, **settings}, chosen.type)
+        super().__init__(config, chosen, world, Compiler(self.option("compile", compile, False)))
         self.seconds = 0.0
-        self._losses: dict[str, Tensor] = {}
         self._log: Log | None = None
-        self._stopping, self._skipped = False, 0
+        self._stopping = False
         self._goal: resuming.Goal | None = None
         self._unmet_goal: resuming.Goal | None = None
-        self._drop_graphs()
-        self.world.before_leaving(self._drop_graphs)
-
-    @abstractmethod
-    def _update(self, kind: Hashable) -> dict[str, Tensor]:
-        """Train on `batches.current`, under the rules of `StepRunner`, and return the losses."""
-
-    def _kind_of_step(self, step: int) -> Hashable:
-        """Steps that run different kernels are of different kinds."""
-        return None
 
     @abstractmethod
     def model(self) -> ModelT:
@@ -137,13 +95,6 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
         if given is not None:
             self._options[name] = given
         return self._options.get(name, default)
-
-    def step(self) -> dict[str, Tensor]:
-        """One update. Returns the latest value of each loss, without waiting for the device."""
-        self._advance()
-        if self.batches.lost:
-            raise self.batches.lost
-        return dict(zip(self._losses, torch.stack(list(self._losses.values())), strict=True))
 
     def fit(
         self,
@@ -252,70 +203,6 @@ class Trainer(ABC, Generic[ConfigT, ModelT]):
                 if self._skipped < _MOST_SKIPPED_AT_THE_END:
                     self.save()  # a fault outside the step should not cost the steps since the last checkpoint
                 raise
-
-    def _parts_of_next_step(self) -> list[_Part]:
-        kind, count = self._kind_of_step(self.steps), self.config.accumulate
-        return [_Part(kind, holds=i < count - 1) for i in range(count)]
-
-    def _next_is_warm(self) -> bool:
-        return all(map(self._runner.is_warm, self._parts_of_next_step()))
-
-    def _advance(self) -> None:
-        if halving := self.config.lr_halving_steps:
-            for optimizer in self._optimizers():
-                optimizer.scale_rates(0.5 ** (self.steps // halving))
-        if self.world.size > 1:  # so that a checkpoint needs no process's random state, and fits any number of them
-            entropy = np.random.SeedSequence([self.config.seed, self.world.rank, self.steps])
-            self.rng.manual_seed(int(entropy.generate_state(1, np.uint64)[0] >> 1))
-        with torch.enable_grad(), self._memory_remedy():
-            for i, part in enumerate(self._parts_of_next_step()):
-                # A capture fails if another thread uses the GPU meanwhile.
-                self.batches.load(self.steps, i, alone=not self._runner.is_warm(part))
-                self._runner(part)
-        self.steps += 1
-
-    def _memory_remedy(self) -> AbstractContextManager[None]:
-        batch, parts = self.config.batch_size, self.config.accumulate
-        halving = f"--batch-size {batch // 2} --accumulate {2 * parts}, --stream or " if batch > 1 else "--stream or "
-        return out_of_memory_remedy(self.device, f"train with {halving}a smaller --size")
-
-    def _drop_graphs(self) -> None:
-        self._runner = StepRunner(self._update_and_record, self.rng, overlap=not self.compiler.enabled)
-
-    def _update_and_record(self, part: Hashable) -> None:
-        assert isinstance(part, _Part)
-        for optimizer in self._optimizers():
-            optimizer.pool.holding = part.holds
-        losses = {name: loss.detach() for name, loss in self._update(part.kind).items()}
-        for name, loss in losses.items():
-            if name not in self._losses:
-                self._losses[name] = torch.empty_like(loss)
-        torch._foreach_copy_([self._losses[name] for name in losses], list(losses.values()))
-
-    def _read_losses(self) -> dict[str, float]:
-        skipped = torch.stack([optimizer.skipped for optimizer in self._optimizers()]).max()
-        *values, most_skipped = torch.stack([*self._losses.values(), skipped]).tolist()
-        self._skipped = int(most_skipped)
-        if self._skipped >= _MOST_SKIPPED:
-            raise self._diverged()
-        return dict(zip(self._losses, values, strict=True))
-
-    def _diverged(self) -> TrainingDiverged:
-        culprits = listed([name for name, loss in self._losses.items() if not loss.isfinite()]) or "none"
-        return TrainingDiverged(
-            f"the gradients were not finite for {self._skipped} steps up to step {self.steps} (non-finite losses: "
-            f"{culprits}); any earlier checkpoint is kept; try a lower lr"
-        )
-
-    def _optimizers(self) -> list[Adam]:
-        return [module for module in self.state.values() if isinstance(module, Adam)]
-
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """For building networks on the CPU: the same weights on every device, and the caller's random state kept."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.config.seed)
-            yield
 
     def _begin(self, facts: Mapping[str, Any]) -> None:
         """Restore the checkpoint, or claim the folder. Called last, so that a bad argument costs no earlier run."""
