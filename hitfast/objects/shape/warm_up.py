@@ -22,8 +22,8 @@ class WarmedAdam(Adam):
         self._peak = torch.full_like(self.skipped, peak_rate)
 
     def minimise(self, terms: Mapping[str, Tensor]) -> bool:
-        progress = (self._adam.state[self.weights[0]]["step"] + 1) / self._warm_up
-        torch.mul(self._peak, torch.minimum(progress, progress.rsqrt()), out=self._adam.param_groups[0]["lr"])
+        progress = (self.updates + 1) / self._warm_up
+        torch.mul(self._peak, torch.minimum(progress, progress.rsqrt()), out=self.rates[0])
         return super().minimise(terms)
 
     def scale_rates(self, scale: float) -> None:
