@@ -12,6 +12,8 @@ from hitfast.errors import InputError
 POINTS = 32
 _CHORDS_A_POINT = 3
 _SAMPLES_A_POINT = 16
+_FITS = 9
+_ANCHORING = 0.1  # in samples; holds a corner that all its samples have slid away from
 _LONGEST_TRACED = 512  # pixels; a larger mask is reduced first
 _LEAST_DRAWN = 1024  # subpixels across a drawing, which keeps the bias of Pillow's edges under 0.1%
 
@@ -112,11 +114,21 @@ def _resampled(path: np.ndarray, steps: int) -> np.ndarray:
 def _fitted(path: np.ndarray, points: int) -> np.ndarray:
     """The polygon nearest to a closed path, by least squares, with a corner for each equal step along it.
 
-    Corners on the path itself would cut off every bulge.
+    Corners on the path itself would cut off every bulge. Samples then slide along the polygon to where it is nearest,
+    by up to half a step, which draws corners into the path's own sharp turns.
     """
     smooth = _resampled(path, points * _CHORDS_A_POINT)  # a staircase of pixels is longer than the edge that it shows
-    samples = _resampled(smooth, points * _SAMPLES_A_POINT)[:-1]
-    places = np.arange(len(samples)) / _SAMPLES_A_POINT
-    apart = np.abs((places[:, None] - np.arange(points) + points / 2) % points - points / 2)
-    shares = np.maximum(1 - apart, 0)
-    return np.linalg.solve(shares.T @ shares, shares.T @ samples)
+    samples = _resampled(smooth, 2 * points * _SAMPLES_A_POINT)[1::2]  # none at a corner, so each has one side
+    places = even = (np.arange(len(samples)) + 0.5) / _SAMPLES_A_POINT
+    anchors = smooth[:-1:_CHORDS_A_POINT]
+    for _ in range(_FITS):
+        start = np.floor(places).astype(int)
+        ends, shares = np.stack([start, start + 1]) % points, np.stack([start + 1 - places, places - start])
+        products, sums = _ANCHORING * np.eye(points), _ANCHORING * anchors
+        np.add.at(products, (ends[:, None], ends), shares[:, None] * shares)
+        np.add.at(sums, ends, shares[..., None] * samples)
+        corners = np.linalg.solve(products, sums)
+        sides, gaps = corners[ends[1]] - corners[ends[0]], samples - (shares[..., None] * corners[ends]).sum(0)
+        slides = (gaps * sides).sum(1) / np.maximum(np.square(sides).sum(1), 1e-12)
+        places = np.clip(places + slides, even - 0.5, even + 0.5)
+    return corners
