@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hitfast.bench.outline_updates import time_outline_update, time_plain_outline_update
+from hitfast.bench.outline_updates import time_outline_updates, time_plain_outline_updates
 from hitfast.bench.plain_objects import plain_object_step
 from hitfast.bench.timing import Timing, measure
 from hitfast.bench.trainers import measure_trainer
@@ -59,6 +59,7 @@ def object_steps(device: torch.device, backbone: str | None = None, **settings: 
 
     for recipe in ("paper", "fast"):
         shape = configure_shape({"recipe": recipe}, device.type)
-        timers = {name: partial(time_plain_outline_update, shape, device, on) for name, on in _BASELINES.items()}
-        name = f"outline update {shape.outline_batch_size}x{shape.points}, {recipe}"
-        yield StepCase(name, partial(time_outline_update, shape, device), timers, shape.outline_batch_size)
+        timers = {name: partial(time_plain_outline_updates, shape, device, on) for name, on in _BASELINES.items()}
+        name = f"outline updates {shape.outline_updates}x{shape.outline_batch_size}x{shape.points}, {recipe}"
+        outlines = shape.outline_updates * shape.outline_batch_size
+        yield StepCase(name, partial(time_outline_updates, shape, device), timers, outlines)

@@ -4,17 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from hitfast.bench.outline_updates import plain_outline_update
+from hitfast.bench.outline_updates import plain_outline_updates
 from hitfast.objects.shape.corpus import Corpus
 from hitfast.objects.shape.outline_settings import OutlineSettings
 from hitfast.objects.shape.outline_step import OutlineStep
 from hitfast.objects.shape.warm_up import WarmedAdam
-from hitfast.training.compiling import Compiler
 from hitfast.training.optimizer import Average
 from tests.objects import toy_outlines
 
 KINDS = ["ellipse", "triangle"]
-SMALL = {"outline_width": 32, "outline_latent": 16, "outline_batch_size": 16}
+SMALL = {"outline_width": 32, "outline_latent": 16, "outline_batch_size": 16, "outline_updates": 1}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +26,7 @@ def new_step(count, **settings):
     settings = OutlineSettings(**SMALL | settings)
     transformer = settings.transformer(len(KINDS))
     by_class = [toy_outlines.outlines(kind, count, seed=0) for kind in KINDS]
-    return OutlineStep(settings, transformer, by_class, torch.Generator().manual_seed(0), Compiler()), transformer
+    return OutlineStep(settings, transformer, by_class, torch.Generator().manual_seed(0)), transformer
 
 
 def test_it_learns_to_take_the_targets_shape_and_keep_the_sources_pose(held_out):
@@ -88,8 +87,8 @@ def test_the_benchmarks_baseline_makes_the_same_update():
     settings = OutlineSettings(**SMALL, outline_lr=1e-3, outline_warm_up=1)
     by_class, start = [toy_outlines.outlines(kind, 4, seed=0) for kind in KINDS], settings.transformer(2)
     ours, plain = copy.deepcopy(start), copy.deepcopy(start)
-    OutlineStep(settings, ours, by_class, torch.manual_seed(0), Compiler())()
+    OutlineStep(settings, ours, by_class, torch.manual_seed(0))()
     torch.manual_seed(0)
-    plain_outline_update(settings, plain, by_class, compiled=False)()
+    plain_outline_updates(settings, plain, by_class, bf16=False, compiled=False)()
     assert not torch.equal(ours.ids, start.ids)
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)

@@ -13,7 +13,6 @@ from hitfast.training.config import setting
 @dataclass(frozen=True)
 class ShapeConfig(ObjectConfig, OutlineSettings):
     method: str = "shape"
-    outline_updates: int = setting(4, 1, 64)
 
     width: int = setting(32, 4)
     halvings: int = setting(3, 1, 5)

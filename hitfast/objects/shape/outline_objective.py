@@ -1,63 +1,68 @@
-"""The shape transformer's losses, and its critics'. Classes are one-hot throughout."""
+"""The batches and losses of the shape transformer and its critics."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from hitfast.objects.shape.corpus import LastTranslations
+from hitfast.objects.shape.corpus import Corpus, LastTranslations
+from hitfast.objects.shape.outline_critics import OutlineCritics
 from hitfast.objects.shape.outline_settings import OutlineSettings
-from hitfast.objects.shape.transformer import OutlineCritic, Perceptron, ShapeTransformer
+from hitfast.objects.shape.transformer import ShapeTransformer
 from hitfast.objects.step import Terms
+from hitfast.ops.outline_losses import mean_distance
 
 
-class OutlineCritics(nn.Module):
-    """One tells an outline's class from its latent; the other, if there is one, tells translations from real ones."""
-
-    def __init__(self, settings: OutlineSettings, classes: int) -> None:
-        super().__init__()
-        self.latent = Perceptron(settings.outline_latent, classes)
-        self.outline = OutlineCritic(classes, settings.points) if settings.outline_critic_weight else None
-
-    def forward(self, real: Tensor, own: Tensor, other: Tensor, latents: Tensor, translations: Tensor) -> Terms:
-        terms = {"latent": F.cross_entropy(self.latent(latents), own)}
-        if self.outline:
-            of_real, of_fake = self.outline(torch.cat([real, translations]), torch.cat([own, other])).chunk(2)
-            terms["adversarial"] = ((of_real - 1).square() + of_fake.square()).mean()
-        return terms
+class Batch(NamedTuple):
+    real: Tensor
+    own: Tensor
+    other: Tensor
+    """The class to translate each into. Classes are one-hot."""
+    offsets: Tensor
+    blanked: Tensor
+    """The noise is for `real` and then for the last translations."""
 
 
 class OutlineObjective:
     def __init__(
-        self, settings: OutlineSettings, transformer: ShapeTransformer, critics: OutlineCritics, last: LastTranslations
+        self,
+        settings: OutlineSettings,
+        transformer: ShapeTransformer,
+        by_class: Sequence[Tensor],
+        rng: torch.Generator | None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._settings, self._transformer, self._critics, self._last = settings, transformer, critics, last
+        self._settings, self._transformer, self._rng, self._dtype = settings, transformer, rng, dtype
+        self._corpus = Corpus(by_class, transformer.ids.device)
+        self.critics = OutlineCritics(settings, len(by_class), dtype).to(transformer.ids.device)
+        self.last = LastTranslations(*self._corpus.draw(settings.outline_batch_size, rng)[:2])
 
-    def noise(self, like: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """Offsets, and points to blank, for a batch and the last translations.
+    def batches(self) -> list[Batch]:
+        """One for each of a step's updates, drawn together to save launches.
 
-        Each outline gets from none to twice the mean strength, so that a clean one is nothing new.
+        Each outline gets from no noise to twice the mean strength, so that a clean one is nothing new.
         """
-        count, points, device = 2 * len(like), like.shape[1], like.device
-        strength = 2 * torch.rand(count, 1, 1, generator=rng, device=device)
-        offsets = torch.randn(count, points, 2, generator=rng, device=device) * (strength * self._settings.jitter)
-        return offsets, torch.rand(count, points, 1, generator=rng, device=device) < strength * self._settings.blanking
+        settings, rng, device = self._settings, self._rng, self._transformer.ids.device
+        count, points = settings.outline_updates * settings.outline_batch_size, settings.points
+        drawn = self._corpus.draw(count, rng)
+        strength = 2 * torch.rand(2 * count, 1, 1, generator=rng, device=device)
+        offsets = torch.randn(2 * count, points, 2, generator=rng, device=device) * (strength * settings.jitter)
+        blanked = torch.rand(2 * count, points, 1, generator=rng, device=device) < strength * settings.blanking
+        parts = (x.chunk(settings.outline_updates) for x in (*drawn, offsets, blanked))
+        return [Batch(*one) for one in zip(*parts, strict=True)]
 
-    def __call__(
-        self, real: Tensor, own: Tensor, other: Tensor, offsets: Tensor, blanked: Tensor
-    ) -> tuple[Terms, Tensor, Tensor]:
-        """The transformer's weighted losses; and, detached, the latents of `real` and its translations to `other`."""
-        settings, critics, last = self._settings, self._critics, self._last
-        latents, of_last = self._transformer.encode(torch.cat([real, last.translations]) + offsets, blanked).chunk(2)
+    def __call__(self, batch: Batch) -> tuple[Terms, Terms, Tensor]:
+        """The transformer's weighted losses, the critics', and the batch's translations."""
+        settings, transformer, last, dtype = self._settings, self._transformer, self.last, self._dtype
+        real, own, other, offsets, blanked = batch
+        latents, of_last = transformer.encode(torch.cat([real, last.translations]) + offsets, blanked, dtype).chunk(2)
         tasks = torch.cat([latents, of_last, latents]), torch.cat([own, last.classes, other])
-        denoised, returned, translations = self._transformer.decode(*tasks).chunk(3)
+        denoised, returned, translations = transformer.decode(*tasks, dtype).chunk(3)
         terms = {
-            "denoising": settings.denoising_weight * F.l1_loss(denoised, real),
-            "back_translation": settings.back_translation_weight * F.l1_loss(returned, last.originals),
-            "latent": settings.latent_critic_weight * F.cross_entropy(critics.latent(latents), other),
-        }
-        if critics.outline:
-            realness = critics.outline(translations, other)
-            terms["adversarial"] = settings.outline_critic_weight * (realness - 1).square().mean()
+            "denoising": mean_distance(denoised, real, settings.denoising_weight, dtype),
+            "back_translation": mean_distance(returned, last.originals, settings.back_translation_weight, dtype),
+        } | self.critics.judged_terms(other, latents, translations)
         if settings.likeness_weight:
-            terms["likeness"] = settings.likeness_weight * F.mse_loss(translations, real)
-        return terms, latents.detach(), translations.detach()
+            terms["likeness"] = mean_distance(translations, real, settings.likeness_weight, dtype, squared=True)
+        return terms, self.critics.own_terms(real, own, other, latents, translations), translations.detach()

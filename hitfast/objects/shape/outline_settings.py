@@ -14,6 +14,7 @@ class OutlineSettings:
     outline_layers: int = setting(2, 1)
     outline_latent: int = setting(24, 1)
 
+    outline_updates: int = setting(4, 1, 64)
     outline_batch_size: int = setting(64, 1)
     outline_lr: float = 2e-3
     outline_warm_up: int = setting(400, 1)

@@ -18,14 +18,12 @@ class ShapeStep(Step):
     ) -> None:
         super().__init__(config)
         by_class = [torch.from_numpy(np.stack(points)) for points in tools.batches.examples.extras]
-        self._outlines = OutlineStep(config, transformer, by_class, tools.rng, tools.compiler)
-        self._colours, self._updates = ColourStep(painters, config, tools), config.outline_updates
+        self._outlines = OutlineStep(config, transformer, by_class, tools.rng, tools.dtype)
+        self._colours = ColourStep(painters, config, tools)
         self.state = self._outlines.state | self._colours.state
 
     def __call__(self, crops: Crops | None, kind: Kind) -> Terms:
         assert crops
-        losses: Terms = {}
         # Outlines have their own batch size, so they sit out all but the last batch of an accumulated step.
-        for _ in range(0 if self._outlines.adam.pool.holding else self._updates):
-            losses = self._outlines()
+        losses = {} if self._outlines.adam.pool.holding else self._outlines()
         return losses | self._colours(crops.cutouts(), kind.with_r1)
