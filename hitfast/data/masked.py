@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -26,6 +26,7 @@ from hitfast.errors import InputError, listed
 T = TypeVar("T")
 
 _DOMAIN_FOLDER = re.compile(f"({'|'.join(HELD_OUT_BY_SPLIT)}|sample)[ _-]?([a-z])", re.I)
+_MOST_CLOSE_UPS = 0.25  # of a class, whose masks are white on most of their border
 _LAYOUTS = "CLASS/images beside CLASS/masks, trainA beside trainA_seg, or COCO annotations"
 
 
@@ -88,19 +89,24 @@ def map_scenes(
 ) -> Iterator[T]:
     """Of each photograph that can be read and has an object. The others are noted, unless they are all alike."""
 
+    on_white: dict[str, list[str]] = {photo.category: [] for photo in photos}
+
+    def read(photo: Photo) -> Scene:
+        try:
+            return read_scene(photo.path, photo.masks, values)
+        except UnclearBackground as error:
+            on_white[photo.category].append(str(error))
+            return read_scene(photo.path, photo.masks, values, in_a_set=True)
+
     def attempt(photo: Photo) -> T | InputError:
         try:
-            scene = read_scene(photo.path, photo.masks, values)
+            scene = read(photo)
         except InputError as error:
-            return error if str(photo) in str(error) else type(error)(f"{photo}: {error}")
+            return error if str(photo) in str(error) else InputError(f"{photo}: {error}")
         return function(photo, scene) if scene.instances else InputError(f"{photo}: its masks show no object")
 
-    failures: list[InputError] = []
-    on_white = defaultdict(list)
-    outcomes = tracked(in_threads(attempt, list(photos)), len(photos), "Reading masks")
-    for outcome, photo in zip(outcomes, photos, strict=True):
-        if isinstance(outcome, UnclearBackground):
-            on_white[photo.category].append(outcome)
+    failures = []
+    for outcome in tracked(in_threads(attempt, list(photos)), len(photos), "Reading masks"):
         if isinstance(outcome, InputError):
             failures.append(outcome)
         else:
@@ -108,8 +114,8 @@ def map_scenes(
     if failures and len(failures) == len(photos):
         raise InputError(f"none of the {len(photos):,} images can be used; the first: {failures[0]}")
     for category, count in Counter(photo.category for photo in photos).items():
-        if 2 * len(errors := on_white[category]) > count:  # then the others are black on white too, and were misread
-            raise InputError(f"most masks of {category!r} seem to be black on white; the first: {errors[0]}")
+        if len(errors := on_white[category]) > _MOST_CLOSE_UPS * count:  # then the others may have been misread too
+            raise InputError(f"the masks of {category!r} may be black on white; for one, {min(errors)}")
     findings.problems += [f"Skipped: {error}" for error in failures]
 
 

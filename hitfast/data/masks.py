@@ -26,6 +26,7 @@ MOST_INSTANCES = 1000
 _VOID = 255  # PASCAL VOC's and DAVIS's unlabelled band
 _MOST_IDS_BESIDE_VOID = 63
 _MOST_FLAT_IF_SOFT = 0.5
+_MOST_WHITE_BORDER, _MOST_WHITE_BORDER_IN_A_SET = 0.5, 0.75
 _GREY_SPREAD = 8
 _MOST_PAINTS = 64
 _JPEG_COLOUR_SPREAD = 48
@@ -50,38 +51,42 @@ def parse_values(text: str | Collection[int] | None) -> tuple[int, ...]:
         raise InputError(f"mask_values must be whole numbers, such as 1,3, not {text!r}") from None
 
 
-def read_mask(source: ImageLike, values: Sequence[int] = ()) -> Mask:
-    """With `values`, the pixels that have one of them are a single instance."""
+def read_mask(source: ImageLike, values: Sequence[int] = (), *, in_a_set: bool = False) -> Mask:
+    """With `values`, the pixels that have one of them are a single instance.
+
+    `in_a_set`: other masks show that white is the object, so more of the border may be white.
+    """
+    most_white = _MOST_WHITE_BORDER_IN_A_SET if in_a_set else _MOST_WHITE_BORDER
     if isinstance(source, str | os.PathLike):
         with opened(source) as file:
-            return _from_image(file, values)
+            return _from_image(file, values, most_white)
     if isinstance(source, Image.Image):
-        return _from_image(source, values)
+        return _from_image(source, values, most_white)
     if (array := as_array(source)) is None:
         raise InputError(f"a mask must be a path, a PIL image, an array or a tensor, not {type(source).__name__}")
     if array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype == np.uint8:
-        return _from_image(Image.fromarray(array), values)
+        return _from_image(Image.fromarray(array), values, most_white)
     levels = array.squeeze() if array.ndim > 2 else array
     if levels.ndim != 2 or not levels.size:
         raise InputError(f"a mask must have shape [H, W], not {list(array.shape)}")
-    return Mask(_instances(_labels(levels, values)), (levels.shape[1], levels.shape[0]))
+    return Mask(_instances(_labels(levels, values, most_white)), (levels.shape[1], levels.shape[0]))
 
 
-def _from_image(image: Image.Image, values: Sequence[int]) -> Mask:
+def _from_image(image: Image.Image, values: Sequence[int], most_white: float) -> Mask:
     stated = orientation(image)
     image.load()  # which turns a TIFF, and drops its orientation
-    instances = _instances(_image_labels(image, values))
+    instances = _instances(_image_labels(image, values, most_white))
     if turn := TURNS.get(orientation(image)):
         return Mask([one.turned(turn, image.size) for one in instances], turn.size(image.size), is_upright=True)
     return Mask(instances, image.size, stated > 1)
 
 
-def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
+def _image_labels(image: Image.Image, values: Sequence[int], most_white: float) -> np.ndarray:
     lossy = image.format == "JPEG"
     if image.mode == "1" and not values:
-        return _labels(np.asarray(image.convert("L")), values)
+        return _labels(np.asarray(image.convert("L")), values, most_white)
     if image.mode in ("1", "L", "F") or image.mode.startswith("I") or (image.mode == "P" and values):
-        return _labels(np.asarray(image), values, lossy)
+        return _labels(np.asarray(image), values, most_white, lossy)
     pixels = np.asarray(image.convert("RGBA"))
     red, green, blue, alpha = np.moveaxis(pixels, 2, 0)
     visible = alpha > alpha.max() / 2 if alpha.min() < 128 else np.ones(alpha.shape, bool)
@@ -91,7 +96,7 @@ def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
     is_grey = (brightest - darkest).max() <= _GREY_SPREAD
     colours = (red.astype(np.int32) << 16) | (green.astype(np.int32) << 8) | blue
     if values and is_grey:
-        return np.asarray((_labels(brightest, values, lossy) | np.isin(colours, values)) & visible)
+        return np.asarray((_labels(brightest, values, most_white, lossy) | np.isin(colours, values)) & visible)
     if values and lossy:
         named = [np.array([value >> 16, value >> 8 & 255, value & 255], np.int32) for value in values]
         return np.asarray(np.any([np.abs(pixels[..., :3] - one).max(2) <= _JPEG_COLOUR_SPREAD for one in named], 0))
@@ -106,9 +111,9 @@ def _image_labels(image: Image.Image, values: Sequence[int]) -> np.ndarray:
             return _on_clear_layer(colours, visible)
         brightest, colours = brightest * visible, colours * visible
     if is_grey:
-        return _labels(brightest, values, lossy)
+        return _labels(brightest, values, most_white, lossy)
     if not lossy and not brightest.min() and flat_share(colours, colours > 0) > _MOST_FLAT_IF_SOFT:
-        _check_background(darkest >= 128)
+        _check_background(darkest >= 128, most_white)
         return _ids(colours)
     raise InputError(
         "the mask has colours, but is not flat colours on black; save it in grey, or name the object's colours with "
@@ -142,8 +147,8 @@ def _has_background_index(indices: np.ndarray, brightest: np.ndarray, visible: n
     raise InputError("the palette's background is not clear; name the object's indices with --mask-values")
 
 
-def _check_background(white: np.ndarray) -> np.ndarray:
-    if border_share(white) > 0.5 and not white.all():
+def _check_background(white: np.ndarray, most_white: float) -> np.ndarray:
+    if border_share(white) > most_white and not white.all():
         raise UnclearBackground(
             "most of the mask's border is white, which may be the background; give --mask-values 0 if the object is "
             "black, or 255 if it is white"
@@ -166,7 +171,7 @@ def _ids(labels: np.ndarray) -> np.ndarray:
     return labels
 
 
-def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> np.ndarray:
+def _labels(levels: np.ndarray, values: Sequence[int], most_white: float, lossy: bool = False) -> np.ndarray:
     """A number for each instance, and 0 elsewhere."""
     if levels.dtype == bool:
         return levels > 0 if not values else np.isin(levels * 255, values) | np.isin(levels * 1, values)
@@ -185,7 +190,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
         return levels > 0
     between = (levels > least) & (levels < most)
     if not least and not between.any():
-        return _check_background(levels > 0) if most >= 128 else levels > 0
+        return _check_background(levels > 0, most_white) if most >= 128 else levels > 0
     present = np.unique(levels).tolist()
     may_be_soft = len(present) > 3 or (most == 255 and not 64 <= present[1] < 192)  # and not a trimap's thin band
     if lossy and has_middle_regions(levels):
@@ -196,7 +201,7 @@ def _labels(levels: np.ndarray, values: Sequence[int], lossy: bool = False) -> n
         lossy or (may_be_soft and flat_share(levels, between) < _MOST_FLAT_IF_SOFT) or rises_gradually(levels, present)
     )
     if is_soft and most >= 128 and least < most / 8:
-        return _check_background(levels > most / 2)
+        return _check_background(levels > most / 2, most_white)
     has_void = most == _VOID and levels.dtype in (np.uint8, np.int64)  # loaders turn VOC masks into long tensors
     if not least and not is_soft and (not has_void or present[-2] <= _MOST_IDS_BESIDE_VOID):
         return _ids(np.where(levels == _VOID, 0, levels) if has_void else levels)

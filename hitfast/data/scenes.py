@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,9 @@ class Scene(NamedTuple):
         return Scene(self.picture.reduce(factor), sampled(self.instances), sampled(self.crowds))
 
 
-def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int] = ()) -> Scene:
+def read_scene(
+    image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int] = (), *, in_a_set: bool = False
+) -> Scene:
     """A mask with no EXIF turn of its own is taken to lie as its size says: as the photograph is stored, or upright."""
     if isinstance(image, str | os.PathLike):
         with opened(image) as file:
@@ -52,7 +55,8 @@ def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int
     scene = Scene(decode(image).image, [], [])
     upright = scene.picture.size
     stored = turn.size(upright) if turn else upright
-    read = [_read(source, values, upright, stored) for source in masks]
+    reader = partial(read_mask, values=values, in_a_set=in_a_set)
+    read = [_read(source, reader, upright, stored) for source in masks]
     if (count := sum(len(mask.instances) for mask in read)) > MOST_INSTANCES:
         raise InputError(f"the masks have {count:,} instances, over the limit of {MOST_INSTANCES:,}")
     for source, mask in zip(masks, read, strict=True):
@@ -68,7 +72,9 @@ def read_scene(image: ImageLike, masks: Sequence[MaskLike], values: Sequence[int
     return scene
 
 
-def _read(source: MaskLike, values: Sequence[int], upright: tuple[int, int], stored: tuple[int, int]) -> Mask:
+def _read(
+    source: MaskLike, reader: Callable[[ImageLike], Mask], upright: tuple[int, int], stored: tuple[int, int]
+) -> Mask:
     def check(size: tuple[int, int], allowed: Sequence[tuple[int, int]]) -> None:
         if size not in allowed:
             raise InputError(f"{_name(source)} is {size[0]}x{size[1]}, and its image {upright[0]}x{upright[1]}")
@@ -76,7 +82,7 @@ def _read(source: MaskLike, values: Sequence[int], upright: tuple[int, int], sto
     if isinstance(source, Annotation):
         check(source.size, (upright, stored))
         return source.mask()
-    mask = read_mask(source, values)
+    mask = reader(source)
     check(mask.size, (upright,) if mask.is_upright else (upright, stored))
     return mask
 

@@ -108,10 +108,21 @@ def test_a_set_that_is_black_on_white_is_refused_whole(tmp_path):
         (mask := Image.new("L", (8, 8), 255)).paste(0, black)
         mask.save(tmp_path / f"cat/masks/{i}.png")
     photos = read_masked(tmp_path, (), Findings()).photos
-    with pytest.raises(InputError, match=r"most masks of 'cat' .* --mask-values 0"):
+    with pytest.raises(InputError, match=r"masks of 'cat' may be black on white.* --mask-values 0"):
         list(map_scenes(lambda *_: None, photos, (), Findings()))
     areas = map_scenes(lambda _, scene: scene.instances[0].mask.sum(), photos, [0], Findings())
     assert list(areas) == [16, 24, 56]
+
+
+def test_among_white_objects_a_close_up_is_read_and_a_black_object_is_named(tmp_path):
+    write(tmp_path / "cat", *(f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(8)))
+    for i, black in enumerate([(2, 2, 6, 8), (0, 0, 8, 2), *[(0, 0, 8, 6)] * 6]):
+        (mask := Image.new("L", (8, 8), 255)).paste(0, black)
+        mask.save(tmp_path / f"cat/masks/{i}.png")
+    findings = Findings()
+    photos = read_masked(tmp_path, (), findings, 0).photos
+    assert list(map_scenes(lambda _, scene: scene.instances[0].mask.sum(), photos, (), findings)) == [48] + [16] * 6
+    assert ["0.png: most of the mask's border" in problem for problem in findings.problems] == [True]
 
 
 def test_a_plain_tree_has_no_masks(tmp_path):
