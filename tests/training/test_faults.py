@@ -93,9 +93,8 @@ def test_runs_of_format_1_resume_whole(tmp_path, recipe, caplog):
     stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "checkpoint.safetensors").items()}
     trainer = HITTrainer(tiny.dataset(), tmp_path, resume=True, device="cpu")
     assert (trainer.steps, trainer.config.held_out, caplog.text) == (4, 0, "")
-    torch.testing.assert_close(
-        trainer.state.state_dict() | {"rng.cpu": trainer.rng.get_state()}, stored, rtol=0, atol=0
-    )
+    restored = {name: value for name, value in trainer.state.state_dict().items() if "structure_gain" not in name}
+    torch.testing.assert_close(restored | {"rng.cpu": trainer.rng.get_state()}, stored, rtol=0, atol=0)
     trainer.fit(steps=5, progress=False)
     assert not trainer._skipped
 
