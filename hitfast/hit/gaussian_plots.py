@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Ellipse
+from matplotlib.patches import Ellipse, Patch
 from matplotlib.patheffects import withStroke
 from torch import Tensor
 
@@ -77,6 +77,7 @@ def _draw_panel(axes: Axes, model: HIT, top: int, project: Projection) -> None:
     mean, logvar = (moment.detach()[nodes].float().cpu() for moment in model.gaussians.moments())
     children = [node for node in tree.children[top] if node in nodes]
     handles, depth = [Line2D([], [], color="black", linestyle="--", linewidth=2)], len(tree.nodes[top])
+    marked: list[np.ndarray] = []
     for node, centre, covariance in zip(nodes, *project(mean, logvar.exp()), strict=True):
         if node == top:
             axes.add_patch(_ellipse(centre, covariance)).set(fill=False, linestyle="--", linewidth=2, zorder=3)
@@ -85,7 +86,8 @@ def _draw_panel(axes: Axes, model: HIT, top: int, project: Projection) -> None:
         colour, patch = _COLOURS[number % len(_COLOURS)], axes.add_patch(_ellipse(centre, covariance))
         if node in children:
             patch.set(facecolor=(colour, 0.1), edgecolor=colour, linewidth=2.2 if len(children) < 6 else 1, zorder=2)
-            mark = axes.annotate(str(number + 1), tuple(centre.tolist()), ha="center", va="center", weight="bold")
+            marked.append(_free_place(patch, marked))
+            mark = axes.annotate(str(number + 1), tuple(marked[-1]), ha="center", va="center", weight="bold")
             mark.set(color=colour, path_effects=[withStroke(linewidth=3, foreground="white")], zorder=4)
             handles.append(Line2D([], [], color=colour, linewidth=2))
         else:
@@ -115,6 +117,12 @@ def _ellipse(centre: Tensor, covariance: Tensor) -> Ellipse:
     width, height = (4 * variances.clamp_min(0).sqrt()).tolist()
     angle = math.degrees(math.atan2(directions[1, 0], directions[0, 0]))
     return Ellipse(tuple(centre.tolist()), width, height, angle=angle)
+
+
+def _free_place(outline: Patch, taken: list[np.ndarray]) -> np.ndarray:
+    """The point of an ellipse that is furthest from the earlier numbers. Centres often coincide."""
+    points = outline.get_patch_transform().transform([(math.cos(i), math.sin(i)) for i in range(25)])
+    return max(points, key=lambda point: min((math.dist(point, other) for other in taken), default=0))
 
 
 def divergence_figure(model: HIT, top: int) -> Figure:
