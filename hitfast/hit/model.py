@@ -81,10 +81,11 @@ class HIT(nn.Module):
     def styles_of(self, images: Tensor) -> Tensor:
         """[N, D] for references [N, 3, H, W] in [-1, 1]: in each one's leaf, the style nearest to its colours."""
         self._check_batch(images)
-        if self.recogniser is None:
+        if self.recogniser is None and self.config.targets == "levels":  # the paper's way
             return self.generator.style(self._for_network(images))
         images, (means, logvars), styles = images.to(self.device), self.gaussians.moments(), []
-        for image, leaf in zip(images.split(1), self.recogniser(images).tolist(), strict=True):
+        leaves = self.recogniser(images).tolist() if self.recogniser else map(self._best_drawn_leaf, images.split(1))
+        for image, leaf in zip(images.split(1), leaves, strict=True):
             render = partial(self._restyle, self._content(image), originals=image)
             styles.append(closest_style(render, image, means[leaf], (logvars[leaf] / 2).exp()))
         return torch.stack(styles)
@@ -141,10 +142,8 @@ class HIT(nn.Module):
                 f"{picture.width}x{picture.height} is over the limit of {MAX_NATIVE_PIXELS / 1e6:.1f} megapixels "
                 "for native translation; leave out native"
             )
-        batch = from_pixels(to_pixels(picture)[None].to(self.device))
-        content = self._content(batch)
-        for some in styles.split(max(1, _PIXELS_A_PASS // (picture.width * picture.height))):
-            for result in to_images(self._restyle(content, some, batch)):
+        for results in self._in_styles(from_pixels(to_pixels(picture)[None].to(self.device)), styles):
+            for result in to_images(results):
                 yield result.resize(full_size, Image.Resampling.BICUBIC)
 
     def interpolate(
@@ -193,6 +192,17 @@ class HIT(nn.Module):
 
     def _translate_batch(self, images: Tensor, styles: Tensor) -> Tensor:
         return self._restyle(self._content(images), styles.expand(images.shape[0], -1), images).to(images)
+
+    def _in_styles(self, image: Tensor, styles: Tensor) -> Iterator[Tensor]:
+        """[1, 3, H, W] in each style, in batches of bounded memory."""
+        content = self._content(image)
+        for some in styles.split(max(1, _PIXELS_A_PASS // image[0, 0].numel())):
+            yield self._restyle(content, some, image)
+
+    def _best_drawn_leaf(self, image: Tensor) -> int:
+        """The leaf whose mean style changes the image least. That names it far more often than the style encoder."""
+        drawn = self._in_styles(image, self.gaussians.mean[self.tree.leaves])
+        return self.tree.leaves[int(torch.cat([(some - image).square().mean((1, 2, 3)) for some in drawn]).argmin())]
 
     def _working_size(self, width: int, height: int) -> tuple[int, int]:
         """The short side at the training size, the long one at the nearest multiple of the generator's stride."""

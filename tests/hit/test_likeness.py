@@ -8,7 +8,10 @@ from PIL import Image
 
 import hitfast
 from hitfast.data.images import from_pixels, square
+from hitfast.data.tree import CategoryTree
+from hitfast.hit.config import configure
 from hitfast.hit.likeness import closest_style
+from hitfast.hit.model import HIT
 from hitfast.hit.styles import likeliest_leaves
 from tests import tiny
 from tests.conftest import ON_GPU
@@ -34,6 +37,19 @@ def test_a_colour_that_the_leaf_lacks_is_approached_only_as_far_as_its_samples_g
     style = closest_style(paint, torch.ones(1, 3, 8, 8), torch.zeros(4), torch.full((4,), 0.1))
     assert (style[:3] > 0.05).all()
     assert (style / 0.1).norm() <= 2 + 1e-5
+
+
+def test_without_a_backbone_a_reference_gets_the_leaf_that_draws_it_best(monkeypatch):
+    monkeypatch.setattr("hitfast.hit.model._PIXELS_A_PASS", 2 * 8 * 8)
+    model = HIT(configure(tiny.FAST, "cpu"), CategoryTree(COLOURS))
+    model.generator.decoder.forward = lambda content, styles: paint(styles)
+    colours = torch.tensor(list(COLOURS.values())) / 127.5 - 1
+    with torch.no_grad():
+        model.gaussians.mean[model.tree.leaves, :3] = colours
+        model.gaussians.logvar.fill_(-4)
+    styles = model.styles_of(paint(0.9 * colours.flip(0)))
+    assert likeliest_leaves(model, styles) == list(COLOURS)[::-1]
+    torch.testing.assert_close(styles[:, :3], 0.9 * colours.flip(0), atol=0.03, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", ON_GPU])
