@@ -15,7 +15,9 @@ def extend(
     seen: Annotated[
         bool, Option("--seen", help="The run has trained on the new categories' photographs, under other labels.")
     ] = False,
-    minutes: Annotated[float | None, Option(help="Training time, after start-up.", show_default="1")] = None,
+    minutes: Annotated[
+        float | None, Option(help="Training time, after start-up.", show_default="a quarter of the run's, at least 1")
+    ] = None,
     steps: Annotated[int | None, Option(help="Train for this many steps.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the batches.", show_default="the run's")] = None,
     backbone: Backbone = None,

@@ -29,6 +29,7 @@ from hitfast.training.records import data_of_run
 from hitfast.training.run_folder import RunFolder
 
 _NEW_SHARE = 0.2
+_TIME_SHARE = 0.25
 _MOST_AVERAGED_UPDATES = 4000
 _PLACING_IMAGES = 64
 _PLACING_STEPS = 400
@@ -49,9 +50,8 @@ class HITExtender(HITTrainer):
 
     Attributes:
         added: the paths of the new leaves.
+        default_minutes: how long `fit` trains with no limit: a quarter of the run's own time, and at least a minute.
     """
-
-    default_minutes = 1.0
 
     def __init__(
         self,
@@ -71,10 +71,9 @@ class HITExtender(HITTrainer):
             description = resuming.read_description(target)
             if "extension" not in description:
                 raise InputError(f"{out} is not an extension; continue it with hitfast train --resume")
-            self._old_tree, self._seen = (
-                CategoryTree(description["extension"]["leaves"]),
-                description["extension"]["seen"],
-            )
+            extension = description["extension"]
+            self._old_tree, self._seen = CategoryTree(extension["leaves"]), extension["seen"]
+            self.default_minutes = _minutes_of_extension(description)
             known = {path.resolve() for path in data_of_run(target.path)}
             if (paths := data_paths(data or [])) and {path.resolve() for path in paths} <= known:
                 data = None  # the new part, given again
@@ -98,6 +97,7 @@ class HITExtender(HITTrainer):
             raise InputError(f"{origin.path} translates masked objects, and has no tree to extend")
         self._old_tree = CategoryTree(self._description["leaves"])
         position, self._inherited = storage.read_tensors(origin.checkpoint, "checkpoint")
+        self.default_minutes = max(_TIME_SHARE * position["seconds"] / 60, _minutes_of_extension(self._description))
         old = HITConfig().updated(self._description["settings"])
         factor = 0.5 ** ((position["step"] - 1) // old.lr_halving_steps) if old.lr_halving_steps else 1
         return dataclasses.asdict(old) | {"lr": old.lr * factor, "feature_lr": old.feature_lr * factor}
@@ -152,7 +152,8 @@ class HITExtender(HITTrainer):
             self._place(new)
 
     def _begin(self, facts: Mapping[str, Any]) -> None:
-        super()._begin({**facts, "extension": {"leaves": self._old_tree.leaf_paths, "seen": self._seen}})
+        extension = {"leaves": self._old_tree.leaf_paths, "seen": self._seen, "minutes": self.default_minutes}
+        super()._begin({**facts, "extension": extension})
 
     def _inherit(self) -> None:
         """State that only the new settings call for starts afresh, and state that they have no use for is dropped."""
@@ -204,3 +205,8 @@ class HITExtender(HITTrainer):
                 for moment, anchor in self._anchors:
                     moment.copy_(moment.where(self._moving, anchor))
         return losses
+
+
+def _minutes_of_extension(description: Mapping[str, Any]) -> float:
+    """Handed on, so that extending an extension does not get a quarter of a quarter."""
+    return description.get("extension", {}).get("minutes", 1.0)

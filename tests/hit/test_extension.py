@@ -123,6 +123,16 @@ def test_settings_may_add_or_drop_state_and_the_rates_go_on_where_they_were(tmp_
     extender(tmp_path / "more", tmp_path / "most", tiny.dataset([*NEW, "fox"]), ema_rate=1, fidelity=0).step()
 
 
+def test_the_default_time_is_a_quarter_of_the_first_runs_and_at_least_a_minute(runs, tmp_path):
+    assert extender(runs / "fast", tmp_path / "short").default_minutes == 1
+    long = tiny.trainer(tmp_path / "run", data=tiny.dataset(OLD))
+    long.seconds = 40 * 60
+    long.save()
+    extender(tmp_path / "run", tmp_path / "more").save()
+    assert extender(None, tmp_path / "more", resume=True).default_minutes == 10
+    assert extender(tmp_path / "more", tmp_path / "most", tiny.dataset([*NEW, "fox"])).default_minutes == 10
+
+
 def test_what_cannot_be_extended(runs, tmp_path):
     for arguments, options, message in [
         ((runs / "fast/model.safetensors", tmp_path), {}, "needs the discriminators"),
