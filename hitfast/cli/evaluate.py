@@ -49,10 +49,8 @@ def evaluate(
         raise InputError(f"{run} does not say where its photographs are; give their folder too")
     report: Any
     if isinstance(model, HIT):
-        from hitfast.hit.evaluation import Evaluator
-
         refuse(f"{run} translates whole images", **of_objects)
-        report = Evaluator(model, photographs, seed=seed, skip=skipped, **options)(model, progress=True)
+        report = model.evaluate(photographs, seed=seed, skip=skipped, **options)
     else:
         refuse(f"{run} translates masked objects", **of_hit)
         if len(photographs) > 1:

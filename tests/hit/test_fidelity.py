@@ -1,8 +1,12 @@
+import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+import hitfast
 from hitfast.hit import fidelity
 from hitfast.hit.fidelity import StructureGain
 from tests import tiny
@@ -38,6 +42,13 @@ def test_it_scales_both_structure_losses_and_resumes_with_the_run(tmp_path):
     steered.save()
     resumed = tiny.trainer(tmp_path / "1.0", resume=True, backbone=tmp_path / "net")
     assert resumed.step()["structure/gain"] == steered.step()["structure/gain"]
+
+
+def test_a_run_of_format_1_resumes_with_a_fidelity_that_it_did_not_have(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/format-1/fast-run.zip", tmp_path)
+    leaves = json.loads((tmp_path / "config.json").read_text())["leaves"]
+    trainer = hitfast.HITTrainer(tiny.dataset(leaves), tmp_path, device="cpu", resume=True, fidelity=1.0)
+    assert [trainer.step()["structure/gain"] > 1 for _ in range(3)] == [False, False, True]
 
 
 def test_it_says_when_it_has_nothing_to_steer_by(tmp_path, caplog):
