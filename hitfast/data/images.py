@@ -8,12 +8,12 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, NamedTuple, Union, cast
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from hitfast.data.turns import TURNS
+from hitfast.data.turns import TURNS, Edges
 from hitfast.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +34,11 @@ class Decoded(NamedTuple):
     image: Image.Image
     full_size: tuple[int, int]
     """Width and height of the upright original; `image` may be smaller."""
+    extent: Edges
+    """Of the original in `image`, whose sides were rounded up if it was reduced."""
+
+    def resized(self, size: tuple[int, int]) -> Image.Image:
+        return self.image.resize(size, Image.Resampling.BICUBIC, self.extent, reducing_gap=3)
 
 
 class _PixelLimit:
@@ -67,7 +72,7 @@ def decode(source: ImageLike, *, at_least: int | None = None, value_range: Value
         source = _from_array(array, value_range, channels_first=array is not source)
     if isinstance(source, Image.Image):
         image = _upright_rgb(source)
-        return Decoded(image, image.size)
+        return Decoded(image, image.size, (0, 0, *image.size))
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"an image must be a path, a PIL image, an array or a tensor, not {type(source).__name__}")
     with opened(source) as file:
@@ -76,10 +81,15 @@ def decode(source: ImageLike, *, at_least: int | None = None, value_range: Value
         large = file.width * file.height > _LARGE_PIXELS
         with _one_large_image if large else nullcontext():
             image = _upright_rgb(file)
-            full_size = image.size if not drafted else stored[::-1] if orientation(file) > 4 else stored
+            full_size = image.size
+            extent: tuple[float, ...] = (0, 0, *image.size)
+            if drafted:
+                turn, box = TURNS.get(orientation(file)), drafted[1]
+                full_size, extent = (turn.size(stored), turn.edges(box, file.size)) if turn else (stored, box)
             if large and at_least:
-                image = image.reduce(max(1, min(image.size) // (4 * at_least)))
-        return Decoded(image, full_size)
+                factor = max(1, min(image.size) // (4 * at_least))
+                image, extent = image.reduce(factor), tuple(edge / factor for edge in extent)
+        return Decoded(image, full_size, cast(Edges, extent))
 
 
 @contextmanager
@@ -106,8 +116,10 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
 
 def square(source: ImageLike, size: int, value_range: ValueRange | None = None) -> "Tensor":
     """What training sees: the short side resized to `size`, the centre cropped. [size, size, 3] uint8."""
-    image = decode(source, at_least=size, value_range=value_range).image
-    return to_pixels(ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC))
+    image, _, (left, top, right, bottom) = decode(source, at_least=size, value_range=value_range)
+    across, down = (max(0, excess) / 2 for excess in (right - left - (bottom - top), bottom - top - (right - left)))
+    centre = left + across, top + down, right - across, bottom - down
+    return to_pixels(image.resize((size, size), Image.Resampling.BICUBIC, centre))
 
 
 def as_array(source: Any) -> np.ndarray | None:

@@ -134,9 +134,10 @@ class HIT(nn.Module):
         self, image: ImageLike, styles: Tensor, *, native: bool = False, value_range: ValueRange | None = None
     ) -> Iterator[Image.Image]:
         """Yield `image` in each of `styles`, at its own size, in memory that does not grow with their number."""
-        picture, full_size = decode(image, at_least=None if native else self.config.size, value_range=value_range)
+        decoded = decode(image, at_least=None if native else self.config.size, value_range=value_range)
+        picture, full_size, _ = decoded
         if not native:
-            picture = picture.resize(self._working_size(*full_size), Image.Resampling.BICUBIC, reducing_gap=3)
+            picture = decoded.resized(self._working_size(*full_size))
         elif picture.width * picture.height > MAX_NATIVE_PIXELS:
             raise InputError(
                 f"{picture.width}x{picture.height} is over the limit of {MAX_NATIVE_PIXELS / 1e6:.1f} megapixels "

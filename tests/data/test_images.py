@@ -22,7 +22,7 @@ def test_a_sideways_photograph_is_turned(tmp_path, suffix, at_least):
     upright, exif = picture(size=(300, 600)), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / f"a.{suffix}", exif=exif)
-    image, full_size = decode(tmp_path / f"a.{suffix}", at_least=at_least)
+    image, full_size, _ = decode(tmp_path / f"a.{suffix}", at_least=at_least)
     assert full_size == (300, 600)
     assert decode(image).full_size == image.size  # and only once
     assert image.width == (75 if at_least and suffix == "jpg" else 300)
@@ -90,7 +90,7 @@ def test_a_malformed_tag_does_not_hide_the_orientation(tmp_path):
 def test_the_pixel_limit_is_above_a_200_megapixel_photograph_and_leaves_pillows_own(tmp_path):
     usual = Image.MAX_IMAGE_PIXELS
     Image.new("L", (16320, 12240), 90).save(tmp_path / "a.jpg")
-    image, full_size = decode(tmp_path / "a.jpg", at_least=128)
+    image, full_size, _ = decode(tmp_path / "a.jpg", at_least=128)
     assert (image.size, image.getpixel((5, 5)), full_size) == ((2040, 1530), (90, 90, 90), (16320, 12240))
     for side in (16_000, 60_000):
         (tmp_path / "b.pgm").write_bytes(b"P5 %d %d 255 " % (side, side))
@@ -102,7 +102,7 @@ def test_the_pixel_limit_is_above_a_200_megapixel_photograph_and_leaves_pillows_
 def test_a_large_file_of_any_format_is_reduced_as_it_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr("hitfast.data.images._LARGE_PIXELS", 1000)
     picture(size=(600, 400)).save(tmp_path / "a.png")
-    image, full_size = decode(tmp_path / "a.png", at_least=25)
+    image, full_size, _ = decode(tmp_path / "a.png", at_least=25)
     assert (image.size, full_size) == ((150, 100), (600, 400))
     assert decode(tmp_path / "a.png").image.size == (600, 400)
 
@@ -116,6 +116,17 @@ def test_heic_is_read_upright_or_its_plug_in_is_named(tmp_path, monkeypatch):
     upright, exif = picture(size=(64, 128)), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.heic", exif=exif.tobytes(), quality=95)
-    image, full_size = decode(tmp_path / "a.heic", at_least=32)
+    image, full_size, _ = decode(tmp_path / "a.heic", at_least=32)
     assert full_size == (64, 128)
     assert distance(image, upright) < 4
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_decoding_at_a_fraction_does_not_shift_the_picture(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    noise = np.random.default_rng(0).integers(0, 256, (16, 24), dtype=np.uint8)
+    Image.fromarray(noise).resize((385, 257)).save(file := tmp_path / "a.jpg", exif=exif)  # 8 divides neither side
+    whole = decode(file).image
+    assert (square(file, 16).float() - square(whole, 16)).abs().max() <= 10
+    assert np.abs(np.array(decode(file, at_least=16).resized((20, 20)), int) - whole.resize((20, 20))).max() <= 10
