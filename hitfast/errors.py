@@ -19,3 +19,8 @@ def printable(text: object) -> str:
 def listed(choices: Sequence[object], most: int = 50) -> str:
     shown = ", ".join(map(str, choices[:most]))
     return shown if len(choices) <= most else f"{shown} and {len(choices) - most} more"
+
+
+def naming(file: object, error: InputError) -> InputError:
+    """The error with the file's name in front, unless it has that already."""
+    return error if str(file) in str(error) else InputError(f"{file}: {error}")

@@ -24,7 +24,7 @@ from hitfast.cli.translate import translate
 from hitfast.console import ConsoleHandler, report_error
 from hitfast.errors import InputError, TrainingDiverged
 
-_OBJECTS_A_COLLECTION = 100_000  # at the usual 700, a fifth of a start goes to searching what torch imports
+_OBJECTS_A_COLLECTION = 20_000  # at the usual 700, a start spends half a second searching what it has imported
 
 app = typer.Typer(
     help="Train and run unpaired image-to-image translation, over a tree of categories or of masked objects.",

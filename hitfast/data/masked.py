@@ -21,7 +21,7 @@ from hitfast.data.masks import UnclearBackground
 from hitfast.data.scenes import Scene, read_scene
 from hitfast.data.tree import as_category, loosely
 from hitfast.data.workers import in_threads
-from hitfast.errors import InputError, listed
+from hitfast.errors import InputError, listed, naming
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ def map_scenes(
         try:
             scene = read(photo)
         except InputError as error:
-            return error if str(photo) in str(error) else InputError(f"{photo}: {error}")
+            return naming(photo, error)
         return function(photo, scene) if scene.instances else InputError(f"{photo}: its masks show no object")
 
     failures = []

@@ -20,7 +20,8 @@ def as_category(path: str | Sequence[str]) -> Category:
 
 
 def loosely(category: Category) -> Category:
-    return tuple(name.casefold().replace("_", " ").replace("-", " ").strip() for name in category)
+    plain = (unicodedata.normalize("NFKC", name).casefold() for name in category)
+    return tuple(name.replace("_", " ").replace("-", " ").strip().rstrip(".") for name in plain)
 
 
 def inner_nodes(categories: Iterable[Category]) -> set[Category]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hitfast.data.results import Job, plan_results, write_png
-from hitfast.errors import InputError
+from hitfast.errors import InputError, naming
 from hitfast.hit.model import HIT
 
 _MOST_THREADS = 8  # each holds a decoded photograph
@@ -60,5 +60,5 @@ class FileTranslation:
             for picture, path in zip(pictures, job.results, strict=True):
                 write_png(picture, path, replace=self._overwrite)
         except InputError as error:
-            return error if str(job.source) in str(error) else InputError(f"{job.source}: {error}")
+            return naming(job.source, error)
         return job.results

@@ -87,9 +87,10 @@ def test_lines_that_cannot_be_used_are_named(read, caplog):
         assert problem in caplog.text
 
 
-def test_categories_that_differ_only_in_case_are_pointed_out(read, caplog):
-    read(CLEAN + "img/c.jpg,Café\n")
-    assert "'Café', 'café' differ only in spelling" in caplog.text
+@pytest.mark.parametrize("twin", ["Café", "café.", "\uff43afé"])
+def test_categories_that_differ_only_in_spelling_are_pointed_out(read, caplog, twin):
+    read(f"{CLEAN}img/c.jpg,{twin}\n")
+    assert "{!r}, {!r} differ only in spelling".format(*sorted([twin, "café"])) in caplog.text
 
 
 @pytest.mark.parametrize(
