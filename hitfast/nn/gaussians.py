@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hitfast import ops
+from hitfast.nn.adam import Moments, adam_update
 
 _FIT_RATE = 0.05
 
@@ -40,9 +41,9 @@ class NestedGaussians(nn.Module):
 
     def fit(self, nested: Tensor, steps: int = 400, alpha: float = 50.0, margin: float = 200.0) -> None:
         """Arrange the Gaussians by the divergence loss alone."""
-        optimizer = torch.optim.Adam(self.parameters(), _FIT_RATE)
+        trained = [(weight, Moments.of(weight)) for weight in self.parameters()]
         for _ in range(steps):
             # The paper's form has no gradient below alpha, which is where nearly all pairs start.
             ops.divergence_loss(*self.moments(), nested, alpha, margin, push_below_alpha=True).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            adam_update(trained, _FIT_RATE)
+            self.zero_grad()

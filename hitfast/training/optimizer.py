@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from hitfast.nn.adam import Moments, adam_update
 from hitfast.training.distributed import GradientPool
 
 
@@ -22,32 +23,22 @@ class Adam(nn.Module):
         trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.weights, self.pool = list(trained.values()), GradientPool()
         device = self.weights[0].device
-        by_rate: dict[float, list[Tensor]] = {}
-        for name, weight in trained.items():
-            by_rate.setdefault(rates[max(filter(name.startswith, rates), key=len)], []).append(weight)
-        self._base_rates, self._rate_scale = list(by_rate), 1.0
-        # Rates are tensors so that a captured graph sees them change.
-        groups = [{"params": weights, "lr": torch.tensor(float(r), device=device)} for r, weights in by_rate.items()]
-        self._adam = torch.optim.Adam(
-            groups, betas=betas, weight_decay=weight_decay, fused=True, capturable=device.type == "cuda"
-        )
         self.register_buffer("skipped", torch.zeros((), device=device), persistent=False)
+        self._by_rate: dict[float, list[tuple[Tensor, Moments]]] = {}
         for name, weight in trained.items():
-            state = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-            state["step"] = torch.zeros((), device=device)
-            self._adam.state[weight] = state
-            for key, tensor in state.items():
+            moments, rate = Moments.of(weight), rates[max(filter(name.startswith, rates), key=len)]
+            self._by_rate.setdefault(rate, []).append((weight, moments))
+            for key, tensor in moments._asdict().items():
                 self.register_buffer(f"{name.replace('.', '/')}/{key}", tensor)
+        # Those in force are tensors, so that a captured graph sees them change.
+        self.rates = [torch.tensor(float(rate), device=device) for rate in self._by_rate]
+        self._rate_scale, self._betas, self._weight_decay = 1.0, betas, weight_decay
 
     @property
     def updates(self) -> Tensor:
         """How many have been made."""
-        return self._adam.state[self.weights[0]]["step"]
-
-    @property
-    def rates(self) -> list[Tensor]:
-        """Those in force, which a step may write."""
-        return [group["lr"] for group in self._adam.param_groups]
+        (_, moments), *_ = next(iter(self._by_rate.values()))
+        return moments.step
 
     def minimise(self, terms: Mapping[str, Tensor]) -> bool:
         """One update that lowers the sum of `terms`. False if the gradients were only kept for a later one."""
@@ -59,8 +50,8 @@ class Adam(nn.Module):
                 return False
             # Two kernels that the update waits for, where `isfinite` and its negation as a float take six.
             not_finite = torch.nn.utils.get_total_norm(gradients).mul(0).ne_(0).float()
-            self._adam.found_inf = not_finite  # type: ignore[attr-defined]  # as torch.amp.GradScaler hands it over
-            self._adam.step()
+            for trained, rate in zip(self._by_rate.values(), self.rates, strict=True):
+                adam_update(trained, rate, self._betas, self._weight_decay, skip=not_finite)
         finally:
             for weight in self.weights:
                 weight.grad = None  # also after a failure, or the next step would add to half a gradient
@@ -70,8 +61,8 @@ class Adam(nn.Module):
     def scale_rates(self, scale: float) -> None:
         if scale != self._rate_scale:
             self._rate_scale = scale
-            for group, rate in zip(self._adam.param_groups, self._base_rates, strict=True):
-                group["lr"].fill_(rate * scale)
+            for in_force, rate in zip(self.rates, self._by_rate, strict=True):
+                in_force.fill_(rate * scale)
 
 
 class Average(nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -155,6 +156,17 @@ def test_misuse_is_still_an_error_and_moving_the_model_drops_its_graphs(device):
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
     assert (captures(model), captures(copy.deepcopy(model)), captures(model.cpu())) == (1, 0, 0)
+
+
+def test_a_capture_that_does_not_fit_is_tried_once_and_the_calls_go_on(device, monkeypatch):
+    def step(model):
+        (x,) = inputs_for(model)
+        return torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)
+
+    monkeypatch.setattr(replay, "capture", capture := Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.warns(ops.FallbackWarning, match="without a CUDA graph"):
+        assert assert_replay_is_invisible(Resnet, device, step) == 0
+    capture.assert_called_once()
 
 
 @pytest.mark.gpu
