@@ -26,7 +26,7 @@ class StepRunner:
 
     def __init__(self, step: Callable[[Hashable], None], rng: torch.Generator, overlap: bool = False) -> None:
         self._step, self._rng = step, rng
-        self._checks = self._overlap = overlap
+        self._checks = self._overlap = overlap  # one process may give up overlapping, but all check alike
         self._on_gpu = rng.device.type == "cuda"
         self._runs: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
@@ -46,7 +46,7 @@ class StepRunner:
         self._runs[kind] += 1
 
     def _run_without_graph(self, kind: Hashable) -> None:
-        if self._runs[kind] >= _EAGER_RUNS:
+        if self._runs[kind] >= _EAGER_RUNS:  # its graph was dropped, as below
             self._capture(kind).replay()
             return
         # Graphs keep their memory to themselves, so an eager run beside them would need twice a step's.
