@@ -159,7 +159,7 @@ class ObjectEvaluator:
 
     def _scenes(self, photos: list[Photo], task: str) -> Iterator[Scene]:
         for photo in tracked(photos, len(photos), printable(task)):
-            yield read_scene(photo.path, photo.masks, self._values)
+            yield read_scene(photo.path, photo.masks, self._values, in_a_set=True)
 
     def _view(self, scene: Scene, instance: Instance | None) -> np.ndarray:
         """The object alone on grey, so that neither its background nor its size gives its class away."""
