@@ -48,3 +48,6 @@ class GANConfig(Config, ABC):
     @property
     def backbone_size(self) -> int:
         return min(round(self.size * self.backbone_scale), 256)
+
+    def with_r1(self, step: int) -> bool:
+        return self.r1_gamma > 0 and step % self.r1_every == 0

@@ -16,7 +16,7 @@ from hitfast.objects.config import INPAINTER_STRIDE, ObjectConfig, recipe_settin
 from hitfast.objects.critics import Critics
 from hitfast.objects.generators import FastGenerator, PaperGenerator, residual_blocks
 from hitfast.objects.model import ObjectModel
-from hitfast.objects.step import Kind, Step, Terms, Tools, adam, logged
+from hitfast.objects.step import Step, Terms, Tools, adam, logged
 from hitfast.objects.windows import Crops, cutout
 from hitfast.training.config import setting
 from hitfast.training.devices import placed
@@ -103,7 +103,7 @@ class CycleStep(Step):
     """First the critics, then the generators. One pass of the generators serves both updates."""
 
     def __init__(self, model: CycleModel, tools: Tools) -> None:
-        super().__init__(config := model.config)
+        config = model.config
         self._config, self._generators = config, list(map(tools.compiler, model.generators))
         self._backbone = tools.compiler(tools.backbone) if tools.backbone else None
         # The structure losses hold an outline too, so classes of different shapes train without them.
@@ -113,13 +113,12 @@ class CycleStep(Step):
         self._adam, self._critic_adam = adam(model.generators, config), adam(self.critics, config)
         self.state = {"critics": self.critics, "generator_adam": self._adam, "critic_adam": self._critic_adam}
 
-    def __call__(self, crops: Crops | None, kind: Kind) -> Terms:
-        assert crops
+    def __call__(self, crops: Crops, with_r1: bool) -> Terms:
         critics, real = self.critics, crops.cutouts()
         fake, own_terms = self.generate(real)
         seen = critics.observe(fake)
         critics.requires_grad_(True)
-        critic_terms = critics.critic_terms(critics.observe(real), seen, kind.with_r1)
+        critic_terms = critics.critic_terms(critics.observe(real), seen, with_r1)
         self._critic_adam.minimise(critic_terms)
         critics.requires_grad_(False)
         generator_terms = critics.judged_terms(seen) | own_terms

@@ -123,11 +123,13 @@ class ObjectEvaluator:
 
     def _translated(self, model: ObjectModel, source: int, target: int, label: str | None) -> dict[str, float]:
         (photos, before), views, drawn, detections, changes = self._unseen[source], [], [], [], []
+        of_method: list[dict[str, float]] = []
         for scene in self._scenes(photos, f"Translating {model.classes[source]}"):
             result = model.render(scene, source, target)
             after = Scene(result.picture, [], [])
             views += [self._view(after, one) for one in result.instances]
             drawn += [one is not None for one in result.instances]
+            of_method += model.own_scores(scene, source, target)
             changes.append(background_change(result))
             detections += [self._detect(after, result.instances, label)] if label else []
         features = self._describe(torch.from_numpy(np.stack(views)))
@@ -135,6 +137,7 @@ class ObjectEvaluator:
         old, new = (scores.correlated_rows(own["layout"] - own["layout"].mean(0)) for own in (before, features))
         found["source_match"] = share((new @ old.T).argmax(1) == torch.arange(len(new)))
         found["background/change"], found["background/covered"] = np.mean(changes, 0).tolist()
+        found |= {name: float(np.mean([one[name] for one in of_method])) for name in next(iter(of_method), {})}
         return found | (_detection(detections) if label else {})
 
     def _quality(self, features: Tensor, target: int, drawn: Tensor | bool = True) -> dict[str, float]:

@@ -91,7 +91,7 @@ class ObjectModel(nn.Module, ABC):
             source: the class that they have. With two classes it is the other one.
             mask_values: the values that mark the object, where a mask does not make that clear, as in a trimap.
         """
-        return [self.render(self.read(image, masks, mask_values), *self.direction(to, source)).picture]
+        return [self.render(*self._request(image, masks, to, source=source, mask_values=mask_values)).picture]
 
     def read(self, image: ImageLike, masks: Masks, mask_values: str | Sequence[int] | None = None) -> Scene:
         is_stack = isinstance(masks, np.ndarray | Tensor) and masks.ndim > 2 and masks.shape[-1] > 4
@@ -133,6 +133,10 @@ class ObjectModel(nn.Module, ABC):
         dtype = choose_dtype(self.config.precision, self.device)
         return windows, Crops.of(torch.from_numpy(np.stack(pixels)).to(self.device), dtype)
 
+    def own_scores(self, scene: Scene, source: int, target: int) -> list[dict[str, float]]:
+        """For each instance, any scores that only this method has."""
+        return []
+
     def evaluate(self, data: Location, **options: Any) -> "ObjectReport":
         """Score translations of `data`'s held-out objects. The options are those of `hitfast.ObjectEvaluator`."""
         from hitfast.objects.evaluation import ObjectEvaluator  # timm takes seconds to import
@@ -147,6 +151,11 @@ class ObjectModel(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def _request(
+        self, image: ImageLike, masks: Masks, to: str, *, source: str | None = None, mask_values: Any = None
+    ) -> tuple[Scene, int, int]:
+        return self.read(image, masks, mask_values), *self.direction(to, source)
 
     def _label(self, name: str) -> int:
         if (found := find_class(name, self.classes)) is None:

@@ -25,28 +25,14 @@ class Tools(NamedTuple):
     dtype: torch.dtype
 
 
-class Kind(NamedTuple):
-    """Of step. Each kind is captured as a graph of its own."""
-
-    with_r1: bool
-    pictures: bool = True
-    """Whether it trains on crops. Otherwise it is given none, and the inpainters rest."""
-
-
 class Step(ABC):
     """One update of a method's own networks, under the rules in docs/architecture.md."""
 
     state: dict[str, nn.Module]
     """The critics and optimizers, by their names in a checkpoint."""
 
-    def __init__(self, config: ObjectConfig) -> None:
-        self._r1_every = config.r1_every if config.r1_gamma else 0
-
-    def kind(self, step: int) -> Kind:
-        return Kind(with_r1=bool(self._r1_every) and step % self._r1_every == 0)
-
     @abstractmethod
-    def __call__(self, crops: Crops | None, kind: Kind) -> Terms:
+    def __call__(self, crops: Crops, with_r1: bool) -> Terms:
         """`crops` has `batch_size` instances of each class in turn. Returns the losses to log."""
 
 

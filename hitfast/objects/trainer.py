@@ -25,7 +25,7 @@ from hitfast.objects.config import ObjectConfig
 from hitfast.objects.inpainting import InpaintingStep
 from hitfast.objects.methods import METHODS, configure
 from hitfast.objects.model import ObjectModel
-from hitfast.objects.step import Kind, Tools
+from hitfast.objects.step import Tools
 from hitfast.training.devices import out_of_memory_remedy, placed
 from hitfast.training.optimizer import Average
 from hitfast.training.sheets import contact_sheet
@@ -112,13 +112,12 @@ class ObjectTrainer(GANTrainer[ObjectConfig, ObjectModel]):
             self._result = copy.deepcopy(model)
             self._average = self.state["average"] = Average(self._result, config.ema_rate)
 
-    def _kind_of_step(self, step: int) -> Kind:
-        return self._step.kind(step)
+    def _kind_of_step(self, step: int) -> bool:
+        return self.config.with_r1(step)
 
     def _update(self, kind: Hashable) -> dict[str, Tensor]:
-        assert isinstance(kind, Kind)
-        crops = self.batches.current(self.rng, self.dtype) if kind.pictures else None
-        losses = self._step(crops, kind) | (self._inpainting(crops) if crops else {})
+        crops = self.batches.current(self.rng, self.dtype)
+        losses = self._step(crops, with_r1=bool(kind)) | self._inpainting(crops)
         if self._average and not self._optimizers()[0].pool.holding:
             self._average.follow(self._trained.parameters())
         return losses

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 
 from hitfast import ObjectEvaluator
 from hitfast.data.instances import Box
 from hitfast.metrics.detector import match
+from hitfast.objects.shape.model import ShapeModel
 from tests import tiny_networks
 from tests.objects import small
+from tests.objects.test_shape_method import TINY
 
 
 @pytest.fixture
@@ -33,6 +36,16 @@ def test_a_model_that_draws_nothing_is_never_recognised(setting):
     report = model.evaluate(data, dino=dino, skip=["detector"])
     assert report["circle to triangle"]["recognised"] == report["triangle to circle"]["recognised"] == 0
     assert report["circle to triangle"]["fd_dinov2"] > report["real triangle"]["fd_dinov2"]
+
+
+def test_a_shape_model_is_scored_by_its_outlines_too(setting):
+    _, data, dino = setting
+    model = ShapeModel(ShapeModel.configure(TINY, "cpu"), ["circle", "triangle"], [0.75, 0.75])
+    triangle = torch.tensor([[0.0, -1], [-1, 1], [1, 1]])
+    model.transformer.forward = lambda outlines, _: triangle.expand(len(outlines), -1, -1)
+    report = model.evaluate(data, dino=dino, skip=["detector"])
+    assert report["circle to triangle"]["outline/back_iou"] == pytest.approx(0.52, abs=0.03)
+    assert report["triangle to circle"]["outline/source_iou"] > 0.9
 
 
 def test_the_detector_scores_the_classes_that_it_knows(setting, tmp_path):

@@ -1,5 +1,6 @@
 """The shape transformer's kernels. In float16 their rounding is small enough to show any wrong term."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -7,12 +8,17 @@ import pytest
 import torch
 
 from hitfast import ops
+from hitfast.objects.shape.outline_settings import OutlineSettings
+from hitfast.objects.shape.outline_step import OutlineStep
 from hitfast.ops import dispatch
 from hitfast.ops.linear_tapes import sample_weights, weight_gradients
 from hitfast.ops.outline_losses import HIDDEN, critic_loss, mean_distance
 from hitfast.ops.selfcheck import relative_error
 from hitfast.ops.transformer import decode_points, encode_points
+from hitfast.training.overlap import overlapped
+from tests.objects import launch_counts
 from tests.ops import operator_contract as contract
+from tests.training.recorded_graph import RecordedGraph, Stream, pretend_cuda
 
 HALF = torch.float16
 
@@ -113,6 +119,43 @@ def test_distances(device, count, squared):
     x[1, 2, 0] = torch.nan  # which Adam must get to see
     call = partial(mean_distance, target=target.to(device), scale=1.0, dtype=HALF, squared=squared)
     assert all(result.isnan().any() for result in contract.results(call, [x.to(device)]))
+
+
+def test_an_update_on_the_kernels_follows_the_reference_also_as_a_graph_with_branches(device, monkeypatch):
+    settings = OutlineSettings(16, 32, 1, outline_updates=1, outline_batch_size=2, outline_lr=0)
+
+    def gradients(dtype, replayed=False):
+        """Adam's first moments, after one update that moves nothing."""
+        torch.manual_seed(0)
+        network, by_class, rng = settings.transformer(2), torch.randn(2, 3, 16, 2), torch.Generator(device)
+        blocks = [*network.encoder.parameters(), *network.decoder.parameters()]
+        torch.nn.utils.vector_to_parameters(torch.cat([x.ravel() for x in block_weights(32, 2)]), blocks)
+        step = OutlineStep(settings, network.to(device), list(by_class), rng, dtype)
+        state, drawn = torch.nn.ModuleDict(step.state), rng.get_state()
+        before = copy.deepcopy(state.state_dict())
+        if replayed:
+            pretend_cuda(monkeypatch)
+            with RecordedGraph() as graph, overlapped([Stream() for _ in range(8)]):
+                step()
+            state.load_state_dict(before)
+            rng.set_state(drawn)
+        graph.replay() if replayed else step()
+        return {name: x for name, x in state.state_dict().items() if name.endswith("exp_avg")}
+
+    exact, found = gradients(torch.float32), gradients(HALF)
+    errors = {name: relative_error(found[name], exact[name].double()) for name in exact}
+    assert 1e-5 < min(errors.values())
+    assert max(errors.values()) < 0.004, errors
+    if device.type == "cpu":
+        torch.testing.assert_close(gradients(HALF, replayed=True), found, rtol=0, atol=0)
+
+
+def test_an_update_takes_few_launches():
+    pytest.importorskip("triton")
+    launches = launch_counts.of_hitfast(OutlineSettings(outline_updates=2, outline_batch_size=32))
+    assert launches.counts["shape_transformer.default"] == 4
+    assert launches.counts.total() <= 2 * 110
+    assert launches.chain <= 2 * 40
 
 
 def test_other_sizes_and_float32_take_the_reference(device):

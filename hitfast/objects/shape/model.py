@@ -40,29 +40,13 @@ class ShapeModel(ObjectModel):
     def configure(settings: Mapping[str, Any], device_type: str) -> ShapeConfig:
         return configure(settings, device_type)
 
-    def outlines(
-        self,
-        image: ImageLike,
-        masks: Masks,
-        to: str,
-        *,
-        source: str | None = None,
-        mask_values: str | Sequence[int] | None = None,
-    ) -> list[Outline]:
+    def outlines(self, image: ImageLike, masks: Masks, to: str, **options: Any) -> list[Outline]:
         """Each instance's new outline, at its place in the image. The arguments are those of `translate`."""
-        return self.render_outlines(self.read(image, masks, mask_values), *self.direction(to, source))
+        return self.render_outlines(*self._request(image, masks, to, **options))
 
-    def stages(
-        self,
-        image: ImageLike,
-        masks: Masks,
-        to: str,
-        *,
-        source: str | None = None,
-        mask_values: str | Sequence[int] | None = None,
-    ) -> dict[str, Image.Image]:
+    def stages(self, image: ImageLike, masks: Masks, to: str, **options: Any) -> dict[str, Image.Image]:
         """A picture of each stage of `translate`, by name, in order."""
-        return self.render_stages(self.read(image, masks, mask_values), *self.direction(to, source))
+        return self.render_stages(*self._request(image, masks, to, **options))
 
     def render_outlines(self, scene: Scene, source: int, target: int) -> list[Outline]:
         return self._reshaped([self.trace(one) for one in scene.instances], source, target)
@@ -70,6 +54,12 @@ class ShapeModel(ObjectModel):
     def render_stages(self, scene: Scene, source: int, target: int) -> dict[str, Image.Image]:
         old = [self.trace(one) for one in scene.instances]
         return draw_stages(old, self._reshaped(old, source, target), self.render(scene, source, target))
+
+    def own_scores(self, scene: Scene, source: int, target: int) -> list[dict[str, float]]:
+        old = [self.trace(one) for one in scene.instances]
+        new = self._reshaped(old, source, target)
+        trips = zip(old, new, self._reshaped(new, target, source), strict=True)
+        return [{"outline/source_iou": a.iou(b), "outline/back_iou": a.iou(c)} for a, b, c in trips]
 
     def trace(self, instance: Instance) -> Outline:
         return Outline.trace(instance.mask, self.config.points, instance.box[:2])

@@ -15,6 +15,7 @@ _SAMPLES_A_POINT = 16
 _FITS = 9
 _ANCHORING = 0.1  # in samples; holds a corner that all its samples have slid away from
 _LONGEST_TRACED = 512  # pixels; a larger mask is reduced first
+_COMPARED_SIDE = 128
 _LEAST_DRAWN = 1024  # subpixels across a drawing, which keeps the bias of Pillow's edges under 0.1%
 
 
@@ -74,6 +75,12 @@ class Outline:
         """The pixels that are at least half inside. Of an outline too thin for any, those that it covers most."""
         coverage = self.coverage(size)
         return coverage >= np.clip(coverage.max(), 1, 128)
+
+    def iou(self, other: "Outline") -> float:
+        """Of the two shapes, at one place and size."""
+        side = _COMPARED_SIDE
+        a, b = (Outline(one.points, (side / 2, side / 2), side / 2).mask((side, side)) for one in (self, other))
+        return float((a & b).sum() / max((a | b).sum(), 1))
 
 
 def _outer_edge(mask: np.ndarray) -> np.ndarray:
