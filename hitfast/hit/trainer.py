@@ -153,10 +153,12 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
             return None
 
     def _new_recogniser(self, resnet: ResNet) -> Recogniser | None:
+        config = self.config
         try:
-            return Recogniser.fit(resnet, self.catalog.train, self.config.size, self.config.backbone_size, self.device)
-        except InputError as error:  # which must not cost the model
-            _log.warning("--like will not find a reference's category until the run is resumed: %s.", error)
+            with self._memory_remedy():
+                return Recogniser.fit(resnet, self.catalog.train, config.size, config.backbone_size, self.device)
+        except InputError as error:  # which must not cost the run
+            _log.warning("--like finds categories less reliably until the run is resumed: %s.", error)
             return None
 
     def _kind_of_step(self, step: int) -> bool:
