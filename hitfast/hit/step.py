@@ -6,12 +6,9 @@ import logging
 import torch
 from torch import Tensor, nn
 
-from hitfast.gan.backbone import Backbone
 from hitfast.hit.fidelity import StructureGain
-from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics, Objective, Terms
-from hitfast.training.compiling import Compiler
 from hitfast.training.optimizer import Adam, Average
 
 _log = logging.getLogger(__name__)
@@ -24,18 +21,9 @@ class Step:
         result: the model to translate with: the running average, if there is one.
     """
 
-    def __init__(
-        self,
-        model: HIT,
-        critics: Critics,
-        hierarchy: Hierarchy,
-        backbone: Backbone | None,
-        rng: torch.Generator,
-        compiler: Compiler,
-        dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, model: HIT, critics: Critics, objective: Objective, dtype: torch.dtype) -> None:
         config = model.config
-        self._model, self._critics, self._dtype = model, critics, dtype
+        self._model, self._critics, self.objective, self._dtype = model, critics, objective, dtype
         habits = (float(config.beta1), float(config.beta2)), config.weight_decay
         self._generator_adam = Adam(model, {"": config.lr}, *habits)
         self._critic_adam = Adam(critics, {"": config.lr, "features.": config.feature_lr}, *habits)
@@ -53,7 +41,6 @@ class Step:
         self._gain = self.state["structure_gain"] = StructureGain(config.fidelity, model.device, config.accumulate)
         if config.fidelity and not config.edge_weight:
             _log.warning("fidelity has no effect, because it steers by the edge loss and edge_weight is 0.")
-        self.objective = Objective(model, critics, hierarchy, backbone, rng, compiler)
 
     def __call__(self, images: Tensor, leaves: Tensor, with_r1: bool) -> dict[str, Tensor]:
         """Train on one batch of real images, and return the losses."""

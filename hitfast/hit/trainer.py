@@ -23,7 +23,7 @@ from hitfast.gan.trainer import GANTrainer
 from hitfast.hit.config import HITConfig, configure
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT, load
-from hitfast.hit.objective import Critics
+from hitfast.hit.objective import Critics, Objective
 from hitfast.hit.recogniser import Recogniser
 from hitfast.hit.step import Step
 from hitfast.training import resuming
@@ -133,7 +133,8 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
 
         if backbone:
             backbone = placed(backbone, device).to(self.dtype)
-        self._step = Step(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler, self.dtype)
+        objective = Objective(self._trained, self._critics, hierarchy, backbone, self.rng, self.compiler)
+        self._step = Step(self._trained, self._critics, objective, self.dtype)
         self.state.update(self._step.state)
         self._result = self._step.result
         self._unused_resnet = backbone.resnet if backbone else None
