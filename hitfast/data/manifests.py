@@ -112,8 +112,8 @@ def _text(file: Path) -> str:
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise InputError(
-            f"line {line} of {file} is not UTF-8, and an older encoding cannot be told from its bytes; save a table "
-            "as CSV UTF-8, or unpack an archive"
+            f"line {line} of {file} is not text in UTF-8, and older encodings cannot be told apart; save a table as "
+            "CSV UTF-8, or unpack an archive"
         ) from error
 
 

@@ -35,7 +35,7 @@ def test_however_it_was_saved(read, caplog, encoding, separator, newline):
     ("label", "encoding"), [("café", "cp1252"), ("café", "mac_roman"), ("кот", "cp1251"), ("猫", "shift_jis")]
 )
 def test_a_code_page_is_never_guessed(read, label, encoding):
-    with pytest.raises(InputError, match=r"line 3 .* not UTF-8.* as CSV UTF-8"):
+    with pytest.raises(InputError, match=r"line 3 .* not text in UTF-8.* as CSV UTF-8"):
         read(f"path,category\rimg/c.jpg,dog\rimg/a 1.jpg,{label}\r", encoding)
 
 
