@@ -31,6 +31,15 @@ def test_the_gain_follows_the_shortfall_either_way_and_stays_within_bounds():
     assert gains(gain, 1.0, 600)[-1] == pytest.approx(1 / 8)
 
 
+@pytest.mark.parametrize("wanted", [0.55, 0.85])
+def test_it_settles_on_a_generator_that_follows_slowly_and_noisily(wanted):
+    gain, correlation, history = StructureGain(wanted, torch.device("cpu")), 0.75, []
+    for noise in 0.05 * torch.randn(2500, generator=torch.Generator().manual_seed(0)):
+        correlation += (1 - 0.25 / float(gain(correlation + noise)) ** 0.4 - correlation) / 100
+        history.append(correlation)
+    assert history[-500:] == pytest.approx([wanted] * 500, abs=0.01)
+
+
 def test_it_scales_both_structure_losses_and_resumes_with_the_run(tmp_path):
     tiny.write_backbone(tmp_path / "net")
     steered, free = (tiny.trainer(tmp_path / str(x), fidelity=x, backbone=tmp_path / "net") for x in (1.0, 0.0))
