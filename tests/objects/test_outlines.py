@@ -51,6 +51,12 @@ def test_mirroring_points_equals_mirroring_the_mask():
     np.testing.assert_allclose(flipped, Outline.trace(mask[:, ::-1]).points, atol=1e-5)
 
 
+def test_a_point_goes_to_each_sharp_corner():
+    corners = np.array([[100.0, 10], [10, 190], [190, 190]])
+    points = Outline.trace(Outline.through(corners).mask((200, 200))).pixels
+    assert np.linalg.norm(points - corners[:, None], axis=2).min(1).max() < 2  # of a step of 18
+
+
 def test_holes_are_filled_and_only_the_largest_piece_is_kept():
     solid = boxes((5, 5, 35, 35))
     mask = solid & ~boxes((8, 8, 32, 32)) | boxes((40, 2, 58, 28))
@@ -91,4 +97,4 @@ def test_what_has_no_outline_is_refused(mask, points, message):
 
 def test_pets_come_back():
     masks = [np.array(Image.open(file)) > 127 for file in real_data("pets-masks").glob("*/*/masks/*.png")]
-    assert np.mean([iou(round_trip(mask), mask) for mask in masks]) > 0.96
+    assert np.mean([iou(round_trip(mask), mask) for mask in masks]) > 0.968

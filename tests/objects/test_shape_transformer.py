@@ -18,7 +18,7 @@ SMALL = {"outline_width": 32, "outline_latent": 16, "outline_batch_size": 16, "o
 
 @pytest.fixture(scope="module")
 def held_out():
-    return {kind: toy_outlines.outlines(kind, 40, seed=1) for kind in KINDS}
+    return {kind: toy_outlines.outlines(kind, 60, seed=1) for kind in KINDS}
 
 
 def new_step(count, **settings):
@@ -30,15 +30,14 @@ def new_step(count, **settings):
 
 
 def test_it_learns_to_take_the_targets_shape_and_keep_the_sources_pose(held_out):
-    """A short run, so the bounds are below the figures in docs/shapes.md."""
-    step, transformer = new_step(150, outline_lr=3e-3, outline_warm_up=100)
+    step, transformer = new_step(150, outline_lr=6e-3, outline_warm_up=100)
     average = Average(copy.deepcopy(transformer), 0.01)
-    for _ in range(1000):
+    for _ in range(1500):
         step()
         average.follow(transformer.parameters())
     scores = toy_outlines.scores(toy_outlines.translator(average.model, KINDS), held_out)
-    assert scores["as_target"] >= 0.8
-    assert scores["back_iou"] >= 0.8
+    assert scores["as_target"] >= 0.95
+    assert scores["back_iou"] >= 0.85
     assert scores["elongation_correlation"] > 0.7
     assert scores["degrees_off"] < 15
 
