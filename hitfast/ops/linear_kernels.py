@@ -12,7 +12,7 @@ import triton.language as tl
 
 from hitfast.ops import linear_tapes
 
-TILE = tl.constexpr(linear_tapes.TILE)
+TILE, RUN = tl.constexpr(linear_tapes.TILE), tl.constexpr(linear_tapes.RUN)
 
 
 @triton.jit
@@ -35,16 +35,14 @@ def store_tile(
 
 
 @triton.jit
-def _one_tile(
-    tapes: tl.tuple, share: tl.tensor, height: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, run: tl.tensor
-) -> None:
+def _one_tile(tapes: tl.tuple, share: tl.tensor, height: tl.tensor, outputs: tl.tensor, inputs: tl.tensor) -> None:
     across = tl.cdiv(inputs, TILE)
     top, left = tl.program_id(0) // across * TILE, tl.program_id(0) % across * TILE
     if top < outputs:
         units, columns = top + tl.arange(0, TILE), left + tl.arange(0, TILE)
         of_weight, of_bias = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
-        for start in range(0, run, TILE):
-            rows = tl.program_id(2).to(tl.int64) * run + start + tl.arange(0, TILE)
+        for start in range(0, RUN, TILE):
+            rows = tl.program_id(2).to(tl.int64) * RUN + start + tl.arange(0, TILE)
             gradient = tile(tapes[1], rows, units, height, outputs)
             of_weight = tl.dot(tl.trans(gradient), tile(tapes[0], rows, columns, height, inputs), of_weight)
             of_bias += gradient.to(tl.float32)
@@ -58,7 +56,6 @@ def weight_gradients(
     gradient_tapes: tl.tuple,
     shares: tl.tensor,
     height: tl.tensor,
-    run: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     STARTS: tl.constexpr,
@@ -71,6 +68,6 @@ def weight_gradients(
             x, dy, outputs, inputs, start = input_tapes[i], gradient_tapes[i], OUTPUTS[i], INPUTS[i], STARTS[i]
     share = shares + tl.program_id(2).to(tl.int64) * STARTS[LAYERS] + start
     if (outputs | inputs) % 8 == 0:  # spelled out, so that the compiler copies 16 bytes at a time
-        _one_tile((x, dy), share, height, outputs // 8 * 8, inputs // 8 * 8, run)
+        _one_tile((x, dy), share, height, outputs // 8 * 8, inputs // 8 * 8)
     else:
-        _one_tile((x, dy), share, height, outputs, inputs, run)
+        _one_tile((x, dy), share, height, outputs, inputs)

@@ -1,5 +1,6 @@
-"""The gradients of all a fused network's linear layers in one launch, from the tapes that its kernels wrote."""
+"""What the fused networks share: above all, their layers' gradients in one launch, from their kernels' tapes."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -11,11 +12,11 @@ from hitfast.ops.launch import on_gpu
 from hitfast.ops.library import define_operator
 
 TILE = 64
-_ROWS = 512  # of a program: 6,144 rows of a two-block transformer then give an H100 one wave of them
+RUN = 512  # rows of a program; the default decoder then has 204 programs, which an H100 runs in one wave
 
 
 def wants_kernel(x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether products may take operands of this dtype, on a GPU. In float32 the references are as good."""
+    """Whether products may take operands of this dtype, on a GPU. Asked for float32, the ops take their references."""
     return dtype.itemsize == 2 and x.dtype == torch.float32 and len(x) > 0 and on_gpu(x) and runs_eagerly(x)
 
 
@@ -23,11 +24,8 @@ def weight_gradients(
     inputs: Sequence[Tensor], gradients: Sequence[Tensor], scale: Tensor | None = None
 ) -> list[Tensor]:
     """Of each layer's weight and then its bias, from what went into it and the gradient of what came out."""
-    flat = _sums(inputs, gradients)
-    shapes = [
-        shape for x, y in zip(inputs, gradients, strict=True) for shape in ((y.shape[1], x.shape[1]), y.shape[1:])
-    ]
-    parts = (flat if scale is None else flat * scale).split([torch.Size(shape).numel() for shape in shapes])
+    flat, shapes = _sums(inputs, gradients), _shapes(inputs, gradients)
+    parts = (flat if scale is None else flat * scale).split(list(map(math.prod, shapes)))
     return list(map(Tensor.view, parts, shapes))
 
 
@@ -45,8 +43,14 @@ def sample_weights(generator: torch.Generator, shapes: Sequence[tuple[int, int]]
     return weights
 
 
+def _shapes(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    layers = [(dy.shape[1], x.shape[1]) for x, dy in zip(inputs, gradients, strict=True)]
+    return [shape for layer in layers for shape in (layer, layer[:1])]
+
+
 def _starts(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple(accumulate((y.shape[1] * (x.shape[1] + 1) for x, y in zip(inputs, gradients, strict=True)), initial=0))
+    """Of each layer's weight in the flat result, and then its end."""
+    return tuple(accumulate(map(math.prod, _shapes(inputs, gradients)), initial=0))[::2]
 
 
 def _allocate(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
@@ -58,12 +62,11 @@ def _run(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
 
     height, starts = len(inputs[0]), _starts(inputs, gradients)
     ins, outs = (tuple(tape.shape[1] for tape in tapes) for tapes in (inputs, gradients))
-    rows = min(_ROWS, _tiles(height) * TILE)
-    grid = max(_tiles(a) * _tiles(b) for a, b in zip(ins, outs, strict=True)), len(ins), -(-height // rows)
+    grid = max(_tiles(a) * _tiles(b) for a, b in zip(ins, outs, strict=True)), len(ins), -(-height // RUN)
     shares = inputs[0].new_empty(grid[2], starts[-1], dtype=torch.float32)
     with torch.cuda.device(shares.get_device()):  # Triton launches on the current device
         linear_kernels.weight_gradients[grid](
-            tuple(inputs), tuple(gradients), shares, height, rows, outs, ins, starts, len(ins)
+            tuple(inputs), tuple(gradients), shares, height, outs, ins, starts, len(ins)
         )
     return total(shares)
 
