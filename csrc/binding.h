@@ -85,7 +85,7 @@ struct Export {
   }
 
   template <class Result, class... Parameters>
-  Export(const char* name, Result (*function)(Call&, Parameters...)) {
+  Export(const std::string& name, Result (*function)(Call&, Parameters...)) {
     all()[name] = [function](Call& call, const std::vector<Argument>& arguments) {
       require(arguments.size() == sizeof...(Parameters), "a kernel got the wrong number of arguments");
       return invoke(function, call, arguments, std::index_sequence_for<Parameters...>());

@@ -1,9 +1,11 @@
-// The Python module. It reads tensors through their Python methods, so one binary loads beside any torch.
+// The Python module. It reads tensors through DLPack, so one binary loads beside any torch.
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "binding.h"
+#include "dlpack_exchange.h"
 
 #ifndef HITFAST_MODULE
 #define HITFAST_MODULE _C
@@ -16,46 +18,28 @@ namespace {
 
 // Looked up once, and never released: they must outlive every call, up to the interpreter's exit.
 struct Torch {
-  py::handle tensor, data_ptr, dtype, shape, stride, get_device;
-  py::handle dtypes[int(Dtype::kOther)];
+  py::handle tensor, uint8;
+  const dlpack::Exchange* exchange;
 
   Torch() {
-    const auto name = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
-    data_ptr = name("data_ptr"), dtype = name("dtype"), shape = name("shape");
-    stride = name("stride"), get_device = name("get_device");
     const py::module_ torch = py::module_::import("torch");
-    tensor = py::object(torch.attr("Tensor")).release();
-    py::handle* next = dtypes;
-    for (const char* known : {"float32", "bfloat16", "float16", "float64", "bool", "uint8", "int32", "int64"}) {
-      *next++ = py::object(torch.attr(known)).release();
-    }
+    tensor = py::object(torch.attr("Tensor")).release(), uint8 = py::object(torch.attr("uint8")).release();
+    exchange = py::capsule(tensor.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Exchange>();
+    require(exchange->major_version == dlpack::kMajorVersion && exchange->view, "this torch has another DLPack API");
+  }
+
+  dlpack::View view(py::handle object) const {
+    dlpack::View view;
+    if (exchange->view(object.ptr(), &view)) throw py::error_already_set();
+    return view;
   }
 };
 
-py::object call_method(py::handle object, py::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-Tensor read_tensor(const Torch& torch, py::handle object) {
-  Tensor tensor;
-  const py::tuple shape = py::getattr(object, torch.shape), strides = call_method(object, torch.stride);
-  require(shape.size() <= Tensor::kMaxDims, "a kernel's operand has too many axes");
-  tensor.ndim = int(shape.size());
-  bool empty = false;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    tensor.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
-    tensor.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), axis));
-    empty |= tensor.size[axis] == 0;
-  }
-  tensor.data = PyLong_AsVoidPtr(call_method(object, torch.data_ptr).ptr());
-  if (PyErr_Occurred()) throw py::error_already_set();
-  require(tensor.data || empty, "a kernel's operand has no storage");
-  const py::object dtype = py::getattr(object, torch.dtype);
-  for (int known = 0; known < int(Dtype::kOther); ++known) {
-    if (dtype.is(torch.dtypes[known])) tensor.dtype = Dtype(known);
-  }
+Tensor tensor_of(const dlpack::View& view) {
+  require(view.ndim <= Tensor::kMaxDims, "a kernel's operand has too many axes");
+  require(view.data || std::count(view.shape, view.shape + view.ndim, 0), "a kernel's operand has no storage");
+  Tensor tensor{static_cast<char*>(view.data) + view.byte_offset, view.dtype(), view.ndim};
+  std::copy_n(view.shape, view.ndim, tensor.size), std::copy_n(view.strides, view.ndim, tensor.stride);
   return tensor;
 }
 
@@ -63,7 +47,7 @@ struct PythonCall final : Call {
   const Torch& torch;
   std::vector<Argument> arguments;
   py::handle first_tensor;
-  long tensor_device = 0;
+  std::pair<int, int> tensor_device;
   std::vector<py::object> workspaces;
 
   PythonCall(const Torch& names, Stream target, const py::tuple& values) : torch(names) {
@@ -78,16 +62,17 @@ struct PythonCall final : Call {
     if (!PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr()))) {
       return value.cast<double>();
     }
-    const long device = call_method(value, torch.get_device).cast<long>();
+    const dlpack::View view = torch.view(value);
+    const std::pair<int, int> device{view.device_type, view.device_id};
     if (!first_tensor) first_tensor = value, tensor_device = device;
     require(device == tensor_device, "all tensors must be on the same device");
-    return read_tensor(torch, value);
+    return tensor_of(view);
   }
 
   void* workspace(size_t bytes) override {
     const py::gil_scoped_acquire gil;
-    workspaces.push_back(first_tensor.attr("new_empty")(bytes, py::arg("dtype") = torch.dtypes[int(Dtype::kUint8)]));
-    return PyLong_AsVoidPtr(call_method(workspaces.back(), torch.data_ptr).ptr());
+    workspaces.push_back(first_tensor.attr("new_empty")(bytes, py::arg("dtype") = torch.uint8));
+    return tensor_of(torch.view(workspaces.back())).data;
   }
 };
 

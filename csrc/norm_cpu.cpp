@@ -1,25 +1,19 @@
-// The norm family on the CPU, in float32, forward and backward.
+// The norm family on the CPU, forward and backward. The scale and shift are float32.
 //
 // A thread sums a tile and maps it at once, while it is still in cache. Only when threads must share a channel, or
 // channels share their statistics, do all the sums come first. The inner loops run over whatever is contiguous: a
 // pixel's channels, or a row of one channel.
 #include <omp.h>
 
+#include "half.h"
 #include "norm_binding.h"
-
-// The loader picks the widest clone that the processor runs.
-#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
-#define FOR_EACH_VECTOR_WIDTH __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#elif defined(__x86_64__) && !defined(__clang__)
-#define FOR_EACH_VECTOR_WIDTH __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_VECTOR_WIDTH __attribute__((flatten))
-#endif
+#include "vector_width.h"
 
 namespace hitfast {
 namespace {
 
 constexpr int kLanes = 64;                     // channels of a channels-last tile; partial sums of a planar one
+constexpr int kLongestStaged = 512;            // values of a run that are converted at a time
 constexpr int kRunsPerFlush = 16;              // float32 sums this short lose next to nothing
 constexpr int64_t kElementsPerThread = 16384;  // fewer are not worth waking a thread for
 
@@ -45,8 +39,10 @@ void add_lanes(double (&lanes)[kLanes]) {
   }
 }
 
-template <bool kChannelsLast, bool kBackward>
+// An Element is float, or uint16_t for both 16-bit formats, whose runs are converted on their way in and out.
+template <class Element, bool kChannelsLast, bool kBackward>
 class Tile {
+  static constexpr bool kConverts = !std::is_same_v<Element, float>;
   static constexpr int kWidth = kChannelsLast ? kLanes : 1;
 
   const Job& job;
@@ -56,6 +52,7 @@ class Tile {
   MapView second;    // backward: the gradient, folded if it has a halo to fold
   Sums sums[kWidth];
   alignas(64) float mean[kWidth], scale[kWidth], shift[kWidth], grad_slope[kWidth], grad_shift[kWidth];
+  alignas(64) mutable float staged[3][kConverts ? kLongestStaged : 1];
 
  public:
   Tile(const Job& job, int sample, int group, int chunk)
@@ -76,7 +73,7 @@ class Tile {
     if (phase != Phase::kApply) {
       if (second.data != p.second.data) fold_gradient();
       for (int k = 0; kBackward && k < channels(); ++k) keep(k, coefficients(k, p.statistics[entry + k]));
-      if (!kChannelsLast && stop - start <= 2 * kLanes) sum_few();
+      if (!kChannelsLast && stop - start <= 4 * kLanes) sum_few();
       else sum();
     }
     for (int k = 0; k < channels(); ++k) {
@@ -97,18 +94,35 @@ class Tile {
 
   int channels() const { return kChannelsLast ? std::min(kWidth, p.channels - first_channel) : 1; }
 
-  float* origin(const MapView& view) const { return view.origin<float>(sample, first_channel); }
+  Element* origin(const MapView& view) const { return view.origin<Element>(sample, first_channel); }
+
+  // A run as floats. Each operand that is in use at one time needs a slot of its own.
+  const float* read(const Element* run, int length, int slot) const {
+    if constexpr (kConverts) return widen(p.dtype, run, staged[slot], length), staged[slot];
+    else return run;
+  }
+
+  // run[i] = value(i)
+  template <class Value>
+  void write(Element* run, int length, Value value) const {
+    float* to = kConverts ? staged[2] : reinterpret_cast<float*>(run);
+#pragma omp simd
+    for (int i = 0; i < length; ++i) to[i] = value(i);
+    if constexpr (kConverts) narrow(p.dtype, to, run, length);
+  }
 
   // body(h, w, length) for each contiguous run of at most `longest` elements.
   template <class Body>
   void for_each_run(int longest, Body body) const {
     const int across = channels();
+    if (kConverts) longest = std::min(longest, kLongestStaged);
     for (int h = job.width.quotient(start); h * p.width < stop; ++h) {
       const int end = std::min(p.width, stop - h * p.width);
       for (int w = std::max(0, start - h * p.width); w < end; w += kChannelsLast ? together : longest) {
         // The usual lengths, as constants, unroll into whole vectors.
         const int length = kChannelsLast ? across * std::min(together, end - w) : std::min(longest, end - w);
-        if (length == 64) body(h, w, 64);
+        if (kConverts) body(h, w, length);
+        else if (length == 64) body(h, w, 64);
         else if (length == 32) body(h, w, 32);
         else if (length == 16) body(h, w, 16);
         else body(h, w, length);
@@ -123,8 +137,8 @@ class Tile {
     for (int h = job.width.quotient(start); h * width < stop; ++h) {
       const int first = std::max(0, start - h * width), end = std::min(width, stop - h * width);
       const int halo_h = h + mirror_offset(h, p.height, pad);
-      for (int w = first; halo_h != h && w < end; w += kChannelsLast ? 1 : width) {
-        body(h, w, halo_h, w, kChannelsLast ? across : end - first);
+      for (int w = first; halo_h != h && w < end; w += kChannelsLast ? 1 : kLongestStaged) {
+        body(h, w, halo_h, w, kChannelsLast ? across : std::min(kLongestStaged, end - w));
       }
       const auto reflect_column = [&](int w, int halo_w) {
         if (w < first || w >= end) return;
@@ -136,45 +150,41 @@ class Tile {
   }
 
   void fold_gradient() const {
-    const float* grad = origin(p.second);
-    float* folded = origin(second);
+    const Element* grad = origin(p.second);
+    Element* folded = origin(second);
     for_each_run(p.width, [&](int h, int w, int length) {
-      const float* from = grad + p.second.offset(h, w);
-      float* to = folded + second.offset(h, w);
-#pragma omp simd
-      for (int i = 0; i < length; ++i) to[i] = from[i];
+      std::copy_n(grad + p.second.offset(h, w), length, folded + second.offset(h, w));
     });
     if (!p.pad || !p.reflect) return;
     for_each_reflection([&](int h, int w, int halo_h, int halo_w, int length) {
-      const float* from = grad + p.second.offset(halo_h, halo_w);
-      float* to = folded + second.offset(h, w);
-#pragma omp simd
-      for (int i = 0; i < length; ++i) to[i] += from[i];
+      Element* to = folded + second.offset(h, w);
+      const float *own = read(to, length, 0), *reflected = read(grad + p.second.offset(halo_h, halo_w), length, 1);
+      write(to, length, [&](int i) { return own[i] + reflected[i]; });
     });
   }
 
   void write_halo() const {
-    float* y = origin(p.out);
+    Element* y = origin(p.out);
     const bool reflect = p.reflect;
     for_each_reflection([&](int h, int w, int halo_h, int halo_w, int length) {
-      const float* from = y + p.out.offset(h, w);
-      float* to = y + p.out.offset(halo_h, halo_w);
+      const Element* from = y + p.out.offset(h, w);
+      Element* to = y + p.out.offset(halo_h, halo_w);
 #pragma omp simd
       for (int i = 0; i < length; ++i) to[i] = reflect ? from[i] : 0;
     });
   }
 
   // The mean of up to 8 values spread over the tile: even an outlier among them leaves it near enough to the mean.
-  void choose_pivots(const float* x) {
+  void choose_pivots(const Element* x) {
     const int count = std::min(8, stop - start), spacing = (stop - start) / count;
-    const auto at = [&](int pixel) {
+    const auto at = [&](int pixel, int slot) {
       const int h = job.width.quotient(pixel);
-      return x + p.x.offset(h, pixel - h * p.width);
+      return read(x + p.x.offset(h, pixel - h * p.width), channels(), slot);
     };
-    const float* leading = at(start);
+    const float* leading = at(start, 0);
     for (int k = 0; k < channels(); ++k) mean[own(k)] = 0;
     for (int n = 1; n < count; ++n) {
-      const float* values = at(start + n * spacing);
+      const float* values = at(start + n * spacing, 1);
 #pragma omp simd
       for (int k = 0; k < channels(); ++k) mean[own(k)] += values[k] - leading[k];
     }
@@ -189,11 +199,13 @@ class Tile {
 
   // For a planar tile so small that clearing and adding up the lanes of `sum` would take longer than its pixels.
   void sum_few() {
-    const float *x_origin = origin(p.x), *grad_origin = origin(second), slope = p.slope;
+    const Element *x_origin = origin(p.x), *grad_origin = origin(second);
+    const float slope = p.slope;
     if (!kBackward) choose_pivots(x_origin);
     float first = 0, other = 0;
     for_each_run(p.width, [&](int h, int w, int length) {
-      const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
+      const float* x = read(x_origin + p.x.offset(h, w), length, 0);
+      const float* grad = kBackward ? read(grad_origin + second.offset(h, w), length, 1) : nullptr;
       float run_first = 0, run_other = 0;
 #pragma omp simd reduction(+ : run_first, run_other)
       for (int i = 0; i < length; ++i) {
@@ -206,7 +218,8 @@ class Tile {
   }
 
   void sum() {
-    const float *x_origin = origin(p.x), *grad_origin = origin(second), slope = p.slope;
+    const Element *x_origin = origin(p.x), *grad_origin = origin(second);
+    const float slope = p.slope;
     if (!kBackward) choose_pivots(x_origin);
     alignas(64) float first[kLanes] = {}, other[kLanes] = {};
     alignas(64) double first_total[kLanes] = {}, other_total[kLanes] = {};
@@ -215,7 +228,8 @@ class Tile {
       for (int i = 0; i < kLanes; ++i) first_total[i] += first[i], other_total[i] += other[i], first[i] = other[i] = 0;
     };
     for_each_run(kLanes, [&](int h, int w, int length) {
-      const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
+      const float* x = read(x_origin + p.x.offset(h, w), length, 0);
+      const float* grad = kBackward ? read(grad_origin + second.offset(h, w), length, 1) : nullptr;
 #pragma omp simd
       for (int i = 0; i < length; ++i) {
         const float centred = x[i] - mean[own(i)], term = term_of(centred, grad, i, slope);
@@ -267,47 +281,51 @@ class Tile {
 
   template <bool kResidual>
   void apply_forward() const {
-    const float *x_origin = origin(p.x), *residual_origin = origin(second), slope = p.slope;
-    float* y_origin = origin(p.out);
+    const Element *x_origin = origin(p.x), *residual_origin = origin(second);
+    Element* y_origin = origin(p.out);
+    const float slope = p.slope;
     for_each_run(p.width, [&](int h, int w, int length) {
-      const float *x = x_origin + p.x.offset(h, w), *residual = residual_origin + second.offset(h, w);
-      float* y = y_origin + p.out.offset(h, w);
-#pragma omp simd
-      for (int i = 0; i < length; ++i) {
+      const float* x = read(x_origin + p.x.offset(h, w), length, 0);
+      const float* residual = kResidual ? read(residual_origin + second.offset(h, w), length, 1) : nullptr;
+      write(y_origin + p.out.offset(h, w), length, [&](int i) {
         const float preactivation = (x[i] - mean[own(i)]) * scale[own(i)] + shift[own(i)];
-        y[i] = gated(preactivation, preactivation, slope) + (kResidual ? residual[i] : 0);
-      }
+        return gated(preactivation, preactivation, slope) + (kResidual ? residual[i] : 0);
+      });
     });
   }
 
   void apply_backward() const {
-    const float *x_origin = origin(p.x), *grad_origin = origin(second), slope = p.slope;
-    float* out_origin = origin(p.out);
+    const Element *x_origin = origin(p.x), *grad_origin = origin(second);
+    Element* out_origin = origin(p.out);
+    const float slope = p.slope;
     for_each_run(p.width, [&](int h, int w, int length) {
-      const float *x = x_origin + p.x.offset(h, w), *grad = grad_origin + second.offset(h, w);
-      float* out = out_origin + p.out.offset(h, w);
-#pragma omp simd
-      for (int i = 0; i < length; ++i) {
+      const float* x = read(x_origin + p.x.offset(h, w), length, 0);
+      const float* grad = read(grad_origin + second.offset(h, w), length, 1);
+      write(out_origin + p.out.offset(h, w), length, [&](int i) {
         const int k = own(i);
         const float centred = x[i] - mean[k], g = gated(grad[i], centred * scale[k] + shift[k], slope);
-        out[i] = g * scale[k] + (centred * grad_slope[k] + grad_shift[k]);
-      }
+        return g * scale[k] + (centred * grad_slope[k] + grad_shift[k]);
+      });
     });
   }
 };
 
+template <class Element>
 FOR_EACH_VECTOR_WIDTH void run_tile(const Job& job, int sample, int group, int chunk, Phase phase) {
-  if (job.p.channels_last && job.p.backward) Tile<true, true>(job, sample, group, chunk).run(phase);
-  else if (job.p.channels_last) Tile<true, false>(job, sample, group, chunk).run(phase);
-  else if (job.p.backward) Tile<false, true>(job, sample, group, chunk).run(phase);
-  else Tile<false, false>(job, sample, group, chunk).run(phase);
+  if (job.p.channels_last && job.p.backward) Tile<Element, true, true>(job, sample, group, chunk).run(phase);
+  else if (job.p.channels_last) Tile<Element, true, false>(job, sample, group, chunk).run(phase);
+  else if (job.p.backward) Tile<Element, false, true>(job, sample, group, chunk).run(phase);
+  else Tile<Element, false, false>(job, sample, group, chunk).run(phase);
 }
 
 void run_tiles(const Job& job, Phase phase) {
 #pragma omp for schedule(static) collapse(3)
   for (int sample = 0; sample < job.p.samples; ++sample) {
     for (int group = 0; group < job.groups; ++group) {
-      for (int chunk = 0; chunk < job.chunks; ++chunk) run_tile(job, sample, group, chunk, phase);
+      for (int chunk = 0; chunk < job.chunks; ++chunk) {
+        if (job.p.dtype == Dtype::kFloat32) run_tile<float>(job, sample, group, chunk, phase);
+        else run_tile<uint16_t>(job, sample, group, chunk, phase);
+      }
     }
   }
 }
@@ -323,9 +341,10 @@ Sums sum_over_sample(const Job& job, int sample) {
 }
 
 void run(Call&, const NormParams& p) {
-  for (const Dtype dtype : {p.dtype, p.gamma.dtype, p.beta.dtype, p.gamma_grad.dtype, p.beta_grad.dtype}) {
-    require(dtype == Dtype::kFloat32, "the CPU norm takes float32");
+  for (const Dtype dtype : {p.gamma.dtype, p.beta.dtype, p.gamma_grad.dtype, p.beta_grad.dtype}) {
+    require(dtype == Dtype::kFloat32, "the CPU norm takes a float32 scale and shift");
   }
+  require(p.dtype <= Dtype::kFloat16, "the CPU norm takes float32, bfloat16 or float16");
   const int pixels = p.height * p.width, tile_channels = p.channels_last ? kLanes : 1;
   const int64_t entries = int64_t(p.samples) * p.channels;
   const int threads = int(std::clamp<int64_t>(entries * pixels / kElementsPerThread, 1, omp_get_max_threads()));

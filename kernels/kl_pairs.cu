@@ -26,32 +26,16 @@ struct StoredUpstream {
   }
 };
 
-struct PairCost {
-  bool nested, apart;
-  float cost;
-  bool sloped;  // the cost rises with KL if the pair is nested, and falls if it is apart
-};
-
 // A bit for each pair of this thread's patch. Read ahead of the tile's values, and with no branch between the loads.
 __device__ __forceinline__ unsigned nested_pairs(const Divergence& rule, int count, int row_tile, int column_tile) {
   unsigned bits = 0;
 #pragma unroll
   for (int pair = 0; pair < kPatch * kPatch; ++pair) {
-    const int row = row_tile * kTile + patch_row() + pair / kPatch, column = column_tile * kTile + patch_column() + pair % kPatch;
+    const int row = row_tile * kTile + patch_row() + pair / kPatch;
+    const int column = column_tile * kTile + patch_column() + pair % kPatch;
     bits |= unsigned(rule.nested.at(min(row, count - 1), min(column, count - 1)) != 0) << pair;
   }
   return bits;
-}
-
-// Comparisons are written so that a NaN passes through, as it does through relu.
-__device__ __forceinline__ PairCost pair_cost(const Divergence& rule, float kl, bool nested, int row, int column) {
-  const float over = kl - rule.alpha;
-  const bool within_alpha = over <= 0.f;
-  if (nested) return {true, false, within_alpha ? 0.f : over, !within_alpha};
-  const bool flat = within_alpha && !rule.push_below_alpha, apart = row != column;
-  const float short_by = rule.margin - (flat ? 0.f : over);
-  const bool satisfied = short_by <= 0.f || !apart;
-  return {false, apart, satisfied ? 0.f : short_by, !satisfied && !flat};
 }
 
 struct ForwardShared {
@@ -71,7 +55,7 @@ __device__ __forceinline__ void store_sums(const float (&sums)[kSums], float* ou
 
 __device__ __forceinline__ void store_loss(const float (&totals)[kSums], float* loss, float* summary) {
   store_sums(totals, summary);
-  *loss = totals[kPull] / fmaxf(totals[kNestedPairs], 1.f) + totals[kPush] / fmaxf(totals[kApartPairs], 1.f);
+  *loss = loss_of(totals);
 }
 
 __device__ __forceinline__ int64_t tile_sums_at(int row_tile, int column_tile, int tiles) {
@@ -87,12 +71,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   tile_values<false>(kl, shared.stage, nodes, blockIdx.y, blockIdx.x);
   float sums[kSums] = {};
   for_each_pair(nodes, blockIdx.y, blockIdx.x, [&](int i, int j, int row, int column) {
-    const PairCost pair = pair_cost(rule, kl[i][j], nested >> (i * kPatch + j) & 1, row, column);
-    sums[kPull] += pair.nested ? pair.cost : 0.f;
-    sums[kPush] += pair.nested ? 0.f : pair.cost;
-    sums[kNestedPairs] += pair.nested;
-    sums[kApartPairs] += pair.apart;
-    sums[kSlopedPairs] += pair.sloped;
+    pair_cost(rule, kl[i][j], nested >> (i * kPatch + j) & 1, row, column).add_to(sums);
   });
   block_sums(sums, shared.scratch);
   if (threadIdx.x > 0) return;
@@ -122,11 +101,9 @@ struct DivergenceUpstream {
     const unsigned nested = nested_pairs(rule, nodes.count, row_tile, column_tile);
     Patch kl;
     tile_values<false>(kl, stage, nodes, row_tile, column_tile);
-    const float pull = *grad_loss / fmaxf(summary[kNestedPairs], 1.f);
-    const float push = -*grad_loss / fmaxf(summary[kApartPairs], 1.f);
+    const Slopes slopes(summary, *grad_loss);
     for_each_pair(nodes, row_tile, column_tile, [&](int i, int j, int row, int column) {
-      const PairCost pair = pair_cost(rule, kl[i][j], nested >> (i * kPatch + j) & 1, row, column);
-      if (pair.sloped) weights[i][j] = pair.nested ? pull : push;
+      weights[i][j] = slopes.of(pair_cost(rule, kl[i][j], nested >> (i * kPatch + j) & 1, row, column));
     });
   }
 };

@@ -18,8 +18,6 @@ constexpr int kValueDims = 16;     // dimensions staged at a time for values
 constexpr int kGradientDims = kWarpSize;  // and for gradients, one to a lane
 constexpr int kOwnedNodes = kTile / (kThreads / kWarpSize);  // nodes whose gradient one warp sums
 
-enum Side { kFirst, kSecond };  // the two arguments of KL
-
 using Patch = float[kPatch][kPatch];
 
 struct alignas(16) Quad {

@@ -50,9 +50,13 @@ def kernel_device(request: pytest.FixtureRequest) -> Iterator[torch.device]:
         yield device
 
 
+def skip_without_triton(backend: str) -> None:
+    pytest.importorskip("triton")
+    if backend != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton runs on a CPU only in its interpreter")
+
+
 @pytest.fixture
 def triton_device(kernel_device: torch.device) -> torch.device:
-    pytest.importorskip("triton")
-    if kernel_device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("Triton runs on a CPU only in its interpreter")
+    skip_without_triton(kernel_device.type)
     return kernel_device

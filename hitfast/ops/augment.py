@@ -61,12 +61,12 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
     (draws,) = ctx.saved_tensors
     if _OP.use_backward_kernel(grad):
-        return _augment(grad, draws, True), None, None
+        return _augment(grad, draws, True), None
     anywhere = grad.new_zeros(grad.shape, requires_grad=True)  # an affine map has one slope
-    return reference_gradients(partial(augment_reference, draws=draws), [anywhere], [True], grad)[0], None, None
+    return reference_gradients(partial(augment_reference, draws=draws), [anywhere], [True], grad)[0], None
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:

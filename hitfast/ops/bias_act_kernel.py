@@ -11,10 +11,8 @@ from hitfast.ops.bias_act_reference import Epilogue, bias_act_reference
 from hitfast.ops.dispatch import OPS
 from hitfast.ops.launch import KERNEL_DTYPES, launch
 from hitfast.ops.library import define_operator, reference_gradients
-from hitfast.ops.saving import save_with_scratch
 
 _EPILOGUE = "float slope, int pad, str padding_mode, int input_block, int output_block"
-_NO_GRADIENTS = (None,) * len(Epilogue._fields)
 
 
 def unsupported(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> str:
@@ -36,7 +34,7 @@ def unsupported(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> str:
 
 
 def bias_act_kernel(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor:
-    return _forward(x, bias, None, *epilogue)[0]
+    return _forward(x, bias, None, *epilogue)
 
 
 def padding_gradient(grad: Tensor, addend: Tensor, epilogue: Epilogue) -> Tensor:
@@ -115,14 +113,11 @@ def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> Non
     # Neither the input nor the output is kept, so the first may be freed and the second overwritten.
     x, bias, signs, *options = inputs
     ctx.epilogue, ctx.shape, ctx.biased = Epilogue(*options), x.shape, bias is not None
-    save_with_scratch(ctx, [signs], output[1])
+    ctx.save_for_backward(output[1] if signs is None else signs)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return None, None, None, *_NO_GRADIENTS
-    given, written = ctx.saved_tensors
-    signs, for_bias = written if given is None else given, ctx.biased and ctx.needs_input_grad[1]
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (signs,), for_bias = ctx.saved_tensors, ctx.biased and ctx.needs_input_grad[1]
     gradients: Sequence[Tensor | None]
     if OPS["bias_act"].use_backward_kernel(grad, differentiable=True):
         gradients = _backward(grad, None, signs, for_bias, *ctx.epilogue)  # autograd casts the bias's to its dtype
@@ -132,7 +127,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
         gradients = reference_gradients(
             lambda x, bias: _reference_given_signs(x, bias, signs, ctx.epilogue), stand_ins, (True, for_bias), grad
         )
-    return gradients[0], gradients[1] if for_bias else None, None, *_NO_GRADIENTS
+    return gradients[0], gradients[1] if for_bias else None, None
 
 
 def _save_for_transpose(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -144,9 +139,9 @@ def _save_for_transpose(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, T
 def _transpose(ctx: Any, x: Tensor, bias: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of the two gradients stand where x and the bias stood."""
     operands = x, bias if ctx.for_bias else None, ctx.saved_tensors[0]
-    others = x if ctx.added else None, None, None, *_NO_GRADIENTS
+    others = x if ctx.added else None, None
     if OPS["bias_act"].use_backward_kernel(x, bias, differentiable=True):
-        return _forward(*operands, *ctx.epilogue)[0], *others
+        return _forward(*operands, *ctx.epilogue), *others
     return _reference_given_signs(*operands, ctx.epilogue), *others
 
 
@@ -167,6 +162,7 @@ _forward = define_operator(
     _allocate,
     save=_save,
     backward=_differentiate,
+    scratch=True,
 )
 _backward = define_operator(
     f"bias_act_backward(Tensor grad, Tensor? addend, Tensor signs, bool for_bias, {_EPILOGUE}) -> (Tensor, Tensor)",

@@ -1,4 +1,4 @@
-"""`F.conv2d` for the other ops: by the thin kernels where they apply, and otherwise by cuDNN, driven better."""
+"""`F.conv2d` for the other ops: by kernels of our own where they apply, and otherwise by cuDNN, driven better."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hitfast.ops import thin_kernel
+from hitfast.ops import thin_kernel, tiled_conv
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import runs_eagerly
 from hitfast.ops.launch import is_capturing, on_gpu
@@ -19,11 +19,13 @@ Sizes = int | Sequence[int]
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes = 0) -> Tensor:
+    stride, padding = _pair(stride), _pair(padding)
+    eligible = stride[0] == stride[1] and padding[0] == padding[1] >= 0 and is_channels_last(x)
+    if eligible and tiled_conv.serves(x, weight, stride[0], padding[0]):
+        return tiled_conv.convolve(x, weight, bias, stride[0], padding[0])
     if not on_gpu(x) or bias is not None:
         return F.conv2d(x, weight, bias, stride, padding)
-    stride, padding = _pair(stride), _pair(padding)
-    square = stride[0] == stride[1] and padding[0] == padding[1] >= 0
-    if square and is_channels_last(x) and thin_kernel.serves(x, weight, stride[0], padding[0]):
+    if eligible and thin_kernel.serves(x, weight, stride[0], padding[0]):
         return thin_kernel.thin_conv_kernel(x, weight, stride[0], padding[0])
     if torch.is_grad_enabled() and weight.requires_grad and runs_eagerly(x):
         return _Convolution.apply(x.to(convolution_dtype(x)), weight.to(convolution_dtype(weight)), stride, padding)
@@ -49,6 +51,7 @@ def conv2d_gradients(
     with torch.cuda.stream(side):
         of_weight = gradients(False, True)[1]
     main.wait_stream(side)
+    of_weight.record_stream(main)  # the side stream may next serve another branch of the caller's graph
     return of_x, of_weight
 
 

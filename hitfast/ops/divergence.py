@@ -17,7 +17,6 @@ from hitfast.ops.kl_pairs import (
 )
 from hitfast.ops.launch import launch
 from hitfast.ops.library import define_operator, reference_gradients
-from hitfast.ops.saving import save_with_scratch
 from hitfast.ops.selfcheck import Sample
 
 _TILE, _SUMS = 64, 5  # kTile and kSums of kernels/kl_pairs.h; the binding checks the shape that they give
@@ -49,7 +48,7 @@ def divergence_loss(
         )
     if not _OP.use_kernel(mean, unsupported_gaussians(mean, logvar)):
         return divergence_loss_reference(mean, logvar, nested, alpha, margin, push_below_alpha)
-    return _forward(mean.float(), logvar.float(), nested, alpha, margin, push_below_alpha)[0]
+    return _forward(mean.float(), logvar.float(), nested, alpha, margin, push_below_alpha)
 
 
 def divergence_loss_reference(
@@ -86,24 +85,18 @@ def _run_backward(mean: Tensor, logvar: Tensor, *rest: Any) -> Tensor:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     ctx.rule = inputs[3:]
-    save_with_scratch(ctx, inputs[:3], output[1])
+    ctx.save_for_backward(*inputs[:3], output[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *gaussians, nested, summary = ctx.saved_tensors
-    gradients: Sequence[Tensor | None]
-    if grad is None:
-        gradients = None, None
-    elif _OP.use_backward_kernel(grad):
-        gradients = _backward(*gaussians, nested, *ctx.rule, summary, grad).unbind()
-    else:
-        gradients = reference_gradients(
-            lambda mean, logvar: divergence_loss_reference(mean, logvar, nested, *ctx.rule),
-            gaussians,
-            ctx.needs_input_grad[:2],
-            grad,
-        )
-    return *gradients, None, None, None, None
+    if _OP.use_backward_kernel(grad):
+        return *_backward(*gaussians, nested, *ctx.rule, summary, grad).unbind(), None
+
+    def reference(mean: Tensor, logvar: Tensor) -> Tensor:
+        return divergence_loss_reference(mean, logvar, nested, *ctx.rule)
+
+    return *reference_gradients(reference, gaussians, ctx.needs_input_grad[:2], grad), None
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
@@ -115,9 +108,14 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
 
 
 _ARGUMENTS = "Tensor mean, Tensor logvar, Tensor nested, float alpha, float margin, bool push_below_alpha"
-_OP = Op("divergence_loss", {"cuda": "cuda"}, _samples)
+_OP = Op("divergence_loss", {"cuda": "cuda", "cpu": "cpu"}, _samples)
 _forward = define_operator(
-    f"divergence_loss({_ARGUMENTS}) -> (Tensor, Tensor)", _run, _allocate, save=_save, backward=_differentiate
+    f"divergence_loss({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _run,
+    _allocate,
+    save=_save,
+    backward=_differentiate,
+    scratch=True,
 )
 _backward = define_operator(
     f"divergence_loss_backward({_ARGUMENTS}, Tensor summary, Tensor grad) -> Tensor", _run_backward, allocate_gradients

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hitfast.ops.dispatch import Op
 from hitfast.ops.kl import at_least_float32, unsupported_parameters
+from hitfast.ops.launch import launch, on_cpu_kernels
 from hitfast.ops.library import define_operator, reference_gradients
-from hitfast.ops.saving import save_with_scratch
 from hitfast.ops.selfcheck import Sample
 
 SMALLEST_PROBABILITY = 1e-12
@@ -42,7 +42,7 @@ def entropy_loss(logits: Tensor, below: Tensor, level_sizes: Sequence[int]) -> T
         unsupported = "below is not a bool tensor on the device of the logits"
     if not _OP.use_kernel(logits, unsupported):
         return entropy_loss_reference(logits, below, sizes)
-    return _forward(logits, below, sizes)[0]
+    return _forward(logits.float() if on_cpu_kernels(logits) else logits, below, sizes)
 
 
 def entropy_loss_reference(logits: Tensor, below: Tensor, level_sizes: Sequence[int]) -> Tensor:
@@ -68,10 +68,20 @@ def _allocate(logits: Tensor, below: Tensor, level_sizes: Sequence[int]) -> tupl
 
 def _allocate_saved(logits: Tensor, level_sizes: Sequence[int]) -> Tensor:
     targets, samples, classes = logits.shape
-    return logits.new_empty((targets, classes + len(level_sizes) * samples * 2), dtype=torch.float32)
+    kept = 0 if on_cpu_kernels(logits) else classes + len(level_sizes) * samples * 2
+    return logits.new_empty((targets, kept), dtype=torch.float32)
+
+
+def _run_on_cpu(logits: Tensor, below: Tensor, level_sizes: Sequence[int], grad: Tensor | None, out: Tensor) -> Tensor:
+    sizes = torch.tensor(level_sizes, device="cpu")
+    launch("entropy_loss", logits.contiguous(), below.contiguous(), sizes, SMALLEST_PROBABILITY, grad, out)
+    return out
 
 
 def _run(logits: Tensor, below: Tensor, level_sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    if on_cpu_kernels(logits):
+        loss, saved = _allocate(logits, below, level_sizes)
+        return _run_on_cpu(logits, below, level_sizes, None, loss), saved
     from hitfast.ops.entropy_kernels import forward
 
     targets, samples, _ = logits.shape
@@ -89,6 +99,8 @@ def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
 
 
 def _run_backward(logits: Tensor, below: Tensor, level_sizes: Sequence[int], saved: Tensor, grad: Tensor) -> Tensor:
+    if on_cpu_kernels(logits):
+        return _run_on_cpu(logits, below, level_sizes, grad, _allocate_gradient(logits))
     from hitfast.ops.entropy_kernels import backward
 
     targets, samples, _ = logits.shape
@@ -103,17 +115,15 @@ def _run_backward(logits: Tensor, below: Tensor, level_sizes: Sequence[int], sav
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     ctx.level_sizes = inputs[2]
-    save_with_scratch(ctx, inputs[:2], output[1])
+    ctx.save_for_backward(*inputs[:2], output[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, None, None]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
     logits, below, saved = ctx.saved_tensors
-    if grad is None:
-        return None, None, None
     if _OP.use_backward_kernel(grad):
-        return _backward(logits, below, ctx.level_sizes, saved, grad), None, None
+        return _backward(logits, below, ctx.level_sizes, saved, grad), None
     reference = partial(entropy_loss_reference, below=below, level_sizes=ctx.level_sizes)
-    return reference_gradients(reference, [logits], [True], grad)[0], None, None
+    return reference_gradients(reference, [logits], [True], grad)[0], None
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
@@ -124,9 +134,14 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
 
 
 _ARGUMENTS = "Tensor logits, Tensor below, int[] level_sizes"
-_OP = Op("entropy_loss", {"cuda": "triton"}, _samples)
+_OP = Op("entropy_loss", {"cuda": "triton", "cpu": "cpu"}, _samples)
 _forward = define_operator(
-    f"entropy_loss({_ARGUMENTS}) -> (Tensor, Tensor)", _run, _allocate, save=_save, backward=_differentiate
+    f"entropy_loss({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _run,
+    _allocate,
+    save=_save,
+    backward=_differentiate,
+    scratch=True,
 )
 _backward = define_operator(
     f"entropy_loss_backward({_ARGUMENTS}, Tensor saved, Tensor grad) -> Tensor", _run_backward, _allocate_gradient

@@ -12,7 +12,6 @@ from hitfast.ops.convolution import conv2d_gradients
 from hitfast.ops.dispatch import Op, runs_eagerly
 from hitfast.ops.launch import KERNEL_DTYPES, launch, on_gpu
 from hitfast.ops.library import define_operator, reference_gradients
-from hitfast.ops.saving import save_with_scratch
 from hitfast.ops.selfcheck import Sample
 
 
@@ -52,7 +51,7 @@ def relu_pool(x: Tensor, bias: Tensor) -> Tensor:
     """`max_pool2d(relu(x + bias), 3, stride=2, padding=1)`."""
     covered = x.dtype in KERNEL_DTYPES and x.shape[1] * x.itemsize % 16 == 0 and 0 < x.numel() < 2**31
     if on_gpu(x) and covered and _OP.use_kernel(x):
-        return _forward(x, bias.to(x.dtype))[0]
+        return _forward(x, bias.to(x.dtype))
     return _relu_pool_reference(x, bias)
 
 
@@ -83,13 +82,11 @@ def _run_backward(grad: Tensor, winners: Tensor, shape: Sequence[int]) -> Tensor
 
 
 def _save(ctx: Any, inputs: Sequence[Tensor], output: tuple[Tensor, Tensor]) -> None:
-    save_with_scratch(ctx, inputs, output[1])
+    ctx.save_for_backward(*inputs, output[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, None]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
     x, bias, winners = ctx.saved_tensors
-    if grad is None:
-        return None, None
     if _OP.use_backward_kernel(grad):
         return _backward(grad, winners, x.shape), None
     return reference_gradients(partial(_relu_pool_reference, bias=bias), [x], [True], grad)[0], None
@@ -117,7 +114,12 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
 _CONV_OP = Op("conv_relu", {"cuda": "cuda"}, _conv_samples)
 _OP = Op("relu_pool", {"cuda": "cuda"}, _samples)
 _forward = define_operator(
-    "relu_pool(Tensor x, Tensor bias) -> (Tensor, Tensor)", _run, _allocate, save=_save, backward=_differentiate
+    "relu_pool(Tensor x, Tensor bias) -> (Tensor, Tensor)",
+    _run,
+    _allocate,
+    save=_save,
+    backward=_differentiate,
+    scratch=True,
 )
 _backward = define_operator(
     "relu_pool_backward(Tensor grad, Tensor winners, SymInt[] shape) -> Tensor", _run_backward, _allocate_gradient

@@ -14,7 +14,7 @@ from hitfast.ops.library import define_operator, reference_gradients
 from hitfast.ops.norm_kernel import instance_norm_gradient
 from hitfast.ops.norm_reference import NormOptions, norm_reference
 from hitfast.ops.same_conv import same_conv2d
-from hitfast.ops.saving import fill_gaps, save_with_scratch
+from hitfast.ops.saving import fill_gaps
 
 GROUP_WIDTHS = (4, 8, 16, 32)
 _STRIP = 16  # channels in one mma: kStrip of kernels/grouped_conv.h
@@ -45,7 +45,7 @@ def grouped_conv_kernel(
     """With `norm`, x is convolved as if it had been through an instance norm of that `eps` and `slope`."""
     eps, slope = (None, 1.0) if norm is None else (norm.eps, norm.slope)
     # Autocast's float32 weight needs no cast of its own: the kernel that packs it converts it.
-    return _forward(x, weight, bias, padding_mode, eps, slope)[0]
+    return _forward(x, weight, bias, padding_mode, eps, slope)
 
 
 def grouped_conv_reference(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
@@ -110,25 +110,23 @@ def _run_backward(
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.padding_mode, eps, ctx.slope = inputs[3:]
     ctx.norm = None if eps is None else NormOptions(eps=eps, slope=ctx.slope)
-    save_with_scratch(ctx, inputs[:3], *output[1:])
+    ctx.save_for_backward(*inputs[:3], *output[1:])
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 6
+def _differentiate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     *operands, packed, statistics = ctx.saved_tensors
     needed, norm = (*ctx.needs_input_grad[:2], operands[2] is not None and ctx.needs_input_grad[2]), ctx.norm
     if OPS["bottlenext" if norm else "grouped_conv2d"].use_backward_kernel(grad):
         found = _backward(*operands, needed, ctx.padding_mode, packed, grad, statistics if norm else None, ctx.slope)
         if norm and needed[0]:
             found[0] = instance_norm_gradient(found[0], operands[0], statistics, norm)
-        return *fill_gaps(found, needed), None, None, None
+        return fill_gaps(found, needed)
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = norm_reference(x, None, None, None, norm) if norm else x
         return grouped_conv_reference(x, weight, bias, ctx.padding_mode)
 
-    return *reference_gradients(reference, operands, needed, grad), None, None, None
+    return reference_gradients(reference, operands, needed, grad)
 
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias"
@@ -138,6 +136,7 @@ _forward = define_operator(
     _allocate,
     save=_save,
     backward=_differentiate,
+    scratch=True,
 )
 _backward = define_operator(
     f"grouped_conv2d_backward({_ARGUMENTS}, bool[3] needed, str padding_mode, Tensor packed, Tensor grad, "

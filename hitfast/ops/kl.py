@@ -85,7 +85,7 @@ def _run_backward(parameters: Sequence[Tensor], grad: Tensor, needed: Sequence[b
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    parameters, needed = ctx.saved_tensors, ctx.needs_input_grad
+    parameters, needed = ctx.saved_tensors, ctx.needs_input_grad[:4]
     if not _OP.use_backward_kernel(grad):
         return tuple(reference_gradients(gaussian_kl_reference, parameters, needed, grad))
     return fill_gaps(_backward(parameters, grad, needed), needed)

@@ -113,11 +113,15 @@ def _run_backward(mean: Tensor, logvar: Tensor, grad: Tensor) -> Tensor:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if not _OP.use_backward_kernel(grad):
-        return tuple(reference_gradients(pairwise_kl_reference, ctx.saved_tensors, ctx.needs_input_grad, grad))
+        return tuple(reference_gradients(pairwise_kl_reference, ctx.saved_tensors, ctx.needs_input_grad[:2], grad))
     return _backward(*ctx.saved_tensors, grad).unbind()
 
 
-_OP = Op("pairwise_kl", {"cuda": "cuda"}, lambda rng: (Sample(pairwise_kl, nodes) for nodes in sample_gaussians(rng)))
+def _samples(generator: torch.Generator) -> Iterator[Sample]:
+    return (Sample(pairwise_kl, nodes) for nodes in sample_gaussians(generator))
+
+
+_OP = Op("pairwise_kl", {"cuda": "cuda", "cpu": "cpu"}, _samples)
 _forward = define_operator(
     "pairwise_kl(Tensor mean, Tensor logvar) -> Tensor", _run, _allocate, save=save_inputs, backward=_differentiate
 )

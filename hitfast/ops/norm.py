@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from hitfast.ops.arguments import activation_slope, check_padding
-from hitfast.ops.dispatch import OPS, Op
-from hitfast.ops.launch import KERNEL_DTYPES
-from hitfast.ops.norm_kernel import norm_kernel, unsupported
+from hitfast.ops.dispatch import OPS, Op, unsupported_context
+from hitfast.ops.launch import KERNEL_DTYPES, on_cpu_kernels
+from hitfast.ops.library import needs_dispatcher
+from hitfast.ops.norm_kernel import Kernel, norm_kernel, planned_kernel, unsupported
 from hitfast.ops.norm_reference import NormOptions, norm_reference
 from hitfast.ops.selfcheck import Sample
+
+_MOST_KNOWN = 4096
+_known: dict[object, tuple[str, Kernel]] = {}
 
 
 def adain(
@@ -99,14 +103,34 @@ def sample_norm(
 def _norm(
     op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, options: NormOptions
 ) -> Tensor:
+    if needs_dispatcher() or unsupported_context(x):
+        kernel: Kernel = partial(norm_kernel, op, options=options)
+        reason = _check(op, x, gamma, beta, residual, options)
+    else:
+        # A small norm takes the host longer than the device, so all that the operands' forms decide is done once.
+        forms = [None if operand is None else (operand.shape, operand.dtype) for operand in (x, gamma, beta, residual)]
+        key = op, options, on_cpu_kernels(x), x.stride(), *forms
+        if (known := _known.get(key)) is None:
+            if len(_known) > _MOST_KNOWN:
+                _known.clear()
+            reason = _check(op, x, gamma, beta, residual, options)
+            known = _known[key] = reason, planned_kernel(op, x, gamma, beta, options)
+        reason, kernel = known
+    if OPS[op].use_kernel(x, reason):
+        return kernel(x, gamma, beta, residual)
+    return norm_reference(x, gamma, beta, residual, options)
+
+
+def _check(
+    op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, options: NormOptions
+) -> str:
+    """Raises for wrong arguments. Returns what no kernel covers about the right ones, if anything."""
     _check_shapes(op, x, gamma, beta, options.styles)
     if options.pad:
         check_padding(op, x.shape, options.pad, options.padding_mode)
     if residual is not None:
         _check_residual(op, x, residual, options)
-    if OPS[op].use_kernel(x, unsupported(x, gamma, beta, residual)):
-        return norm_kernel(op, x, gamma, beta, residual, options)
-    return norm_reference(x, gamma, beta, residual, options)
+    return unsupported(x, gamma, beta, residual)
 
 
 def _check_shapes(op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, styles: int) -> None:

@@ -6,13 +6,14 @@ from torch import Tensor
 
 from hitfast.ops.arguments import check_bias, check_padding_mode
 from hitfast.ops.bias_act import pad_image
+from hitfast.ops.convolution import conv2d
 
 
 def same_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> Tensor:
     reach, groups = weight.shape[-1] // 2, x.shape[1] // weight.shape[1]
-    if padding_mode == "zeros":
-        return F.conv2d(x, weight, bias, padding=reach, groups=groups)
-    return F.conv2d(pad_image(x, reach, padding_mode), weight, bias, groups=groups)
+    if padding_mode != "zeros":
+        x, reach = pad_image(x, reach, padding_mode), 0
+    return conv2d(x, weight, bias, padding=reach) if groups == 1 else F.conv2d(x, weight, bias, 1, reach, 1, groups)
 
 
 def check_same_conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, padding_mode: str) -> int:

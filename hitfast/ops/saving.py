@@ -11,13 +11,6 @@ def save_inputs(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def save_with_scratch(ctx: Any, tensors: Sequence[Tensor | None], *scratch: Tensor) -> None:
-    """For an operator whose later outputs are only for its backward, which must then accept None for a gradient."""
-    ctx.save_for_backward(*tensors, *scratch)
-    ctx.mark_non_differentiable(*scratch)
-    ctx.set_materialize_grads(False)  # or autograd would launch a kernel to fill the scratch's gradient with zeros
-
-
 def fill_gaps(gradients: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """An operator returns only the gradients that are needed; autograd wants None for each of the others."""
     remaining = iter(gradients)

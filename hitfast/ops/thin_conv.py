@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from hitfast.ops import thin_kernel
+from hitfast.ops import thin_kernel, tiled_conv
 from hitfast.ops.arguments import activation_slope, check_padding
 from hitfast.ops.bias_act import apply_epilogue, convolve_then, pad_image
 from hitfast.ops.bias_act_reference import Epilogue
@@ -53,6 +53,8 @@ def thin_conv2d(
     def convolve(bias: Tensor | None) -> Tensor:
         if not padded_input:
             return same_conv2d(x, weight, bias, padding_mode)
+        if is_thin and tiled_conv.serves(x, weight, 1, -spare):
+            return in_layout_of(x, tiled_conv.convolve(x, weight, bias, 1, -spare))
         return in_layout_of(x, F.pad(F.conv2d(x, weight, bias, groups=groups), (-spare,) * 4))
 
     return convolve_then("thin_conv2d", convolve, x, bias, epilogue)

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hitfast.ops import augment, augment_kernel, entropy, entropy_kernels
+from hitfast.ops.launch import emulation
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 # Compute capability, targets, samples, level sizes. Triton makes every argument that equals 1 a constant.
@@ -41,6 +42,7 @@ driver = SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", capability, 32),
 )
 triton.runtime.driver.set_active(driver)
+emulation.module = triton  # any module makes CPU tensors take the path of a GPU
 
 for case in CASES:
     capability, targets, samples, sizes = CASES[case]

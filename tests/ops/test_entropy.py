@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical
 
 from hitfast import ops
+from tests.conftest import ON_GPU, kernels_on, skip_without_triton
 from tests.ops import operator_contract as contract
 from tests.ops.operator_contract import FLOAT_DTYPES, assert_matches_float64, seeded
 
@@ -21,9 +22,12 @@ SMALL_TREE = 3, 12
 SMALL_LOSS = partial(ops.entropy_loss, level_sizes=SMALL_TREE)
 
 
-@pytest.fixture
-def device(triton_device):
-    return triton_device
+@pytest.fixture(params=["cpu", "host", ON_GPU])
+def device(request):
+    if request.param != "cpu":
+        skip_without_triton(request.param)
+    with kernels_on(request.param) as device:
+        yield device
 
 
 def draw(targets, samples, sizes, device="cpu", dtype=torch.float32):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hitfast import ops
 from hitfast.ops import divergence, kl_pairs
 from tests.ops import operator_contract as contract
+from tests.ops.norm_cases import ALL_KERNELS
 from tests.ops.operator_contract import FLOAT_DTYPES, assert_matches_float64, seeded
 
 
@@ -64,11 +65,13 @@ def test_reference_in_bands_is_the_same_and_keeps_no_cube(call, monkeypatch):
 
 
 @pytest.mark.parametrize(("count", "dims"), [(2, 1), (16, 8), (64, 16), (65, 33), (150, 64), (9, 300)])
+@ALL_KERNELS
 def test_kernels_match_float64(kernel_device, count, dims):
     for call in pairwise, loss_for(dims), loss_for(dims, push_below_alpha=True):
         assert_matches_float64(call, draw(count, dims, kernel_device))
 
 
+@ALL_KERNELS
 def test_blocks_that_visit_several_tiles_and_skip_flat_ones(kernel_device):
     """Far-apart nodes under a few ancestors, as in a large tree that has been fitted."""
     count = 24 * 64 + 3
@@ -80,10 +83,12 @@ def test_blocks_that_visit_several_tiles_and_skip_flat_ones(kernel_device):
 
 
 @pytest.mark.parametrize("call", [pairwise, loss_for(64)], ids=["pairwise_kl", "divergence_loss"])
+@ALL_KERNELS
 def test_error_is_within_twice_pytorchs(kernel_device, call):
     contract.assert_as_accurate_as_pytorch(call, draw(150, 64, kernel_device))
 
 
+@ALL_KERNELS
 @settings(max_examples=15)
 @given(st.integers(3, 90), st.integers(1, 40), st.sampled_from(FLOAT_DTYPES), st.booleans(), st.integers(0, 99))
 def test_any_size_stride_and_dtype(kernel_device, count, dims, dtype, push_below_alpha, seed):
@@ -94,12 +99,14 @@ def test_any_size_stride_and_dtype(kernel_device, count, dims, dtype, push_below
 
 
 @BOTH
+@ALL_KERNELS
 def test_means_far_from_zero(kernel_device, call):
     mean, logvar, nested = draw(20, 8, kernel_device)
     assert_matches_float64(call, [mean + 1e4, logvar, nested])
 
 
 @BOTH
+@ALL_KERNELS
 def test_log_variance_of_12_in_float16_under_autocast(kernel_device, call):
     mean, logvar, nested = draw(20, 8, kernel_device, torch.float16)
     with torch.autocast(kernel_device.type, torch.float16):
@@ -107,6 +114,7 @@ def test_log_variance_of_12_in_float16_under_autocast(kernel_device, call):
         assert_matches_float64(call, [mean * 400, logvar + 12, nested])
 
 
+@ALL_KERNELS
 def test_pairwise_kl_of_nearly_equal_gaussians(kernel_device):
     mean, logvar, _ = draw(20, 64, kernel_device)
     inputs = [mean[0] + mean / 100, 12 + logvar / 100]
@@ -114,17 +122,20 @@ def test_pairwise_kl_of_nearly_equal_gaussians(kernel_device):
     assert not ops.pairwise_kl(*inputs).diagonal().any()
 
 
+@ALL_KERNELS
 def test_expanded_gradient(kernel_device):
     assert_matches_float64(lambda *inputs: pairwise(*inputs).sum(), draw(70, 8, kernel_device))
 
 
 @pytest.mark.parametrize("fill", [False, True])
 @pytest.mark.parametrize("count", [1, 12])
+@ALL_KERNELS
 def test_no_pairs_of_one_kind(kernel_device, count, fill):
     mean, logvar, nested = draw(count, 8, kernel_device)
     assert_matches_float64(loss_for(8), [mean, logvar, nested.fill_(fill)])
 
 
+@ALL_KERNELS
 def test_a_nan_reaches_the_loss_and_the_gradient(kernel_device):
     mean, logvar, nested = draw(12, 8, kernel_device)
     mean[3, 2] = torch.nan
@@ -139,15 +150,18 @@ def test_self_check_has_no_pair_at_a_kink():
 
 
 @BOTH
+@ALL_KERNELS
 def test_second_derivatives(kernel_device, call):
     contract.assert_second_derivatives(call, draw(12, 8, kernel_device))
 
 
 @BOTH
+@ALL_KERNELS
 def test_torch_features(kernel_device, call):
     contract.assert_same_under_torch_features(lambda *inputs: call(*inputs), draw(12, 8, kernel_device))
 
 
+@ALL_KERNELS
 def test_opcheck(kernel_device):
     mean, logvar, nested = contract.leaves(draw(12, 8, kernel_device))
     torch.library.opcheck(torch.ops.hitfast.pairwise_kl, (mean, logvar))
@@ -160,6 +174,7 @@ def test_cuda_graph(call):
     contract.assert_replays_in_a_graph(call, draw(200, 8, "cuda"))
 
 
+@ALL_KERNELS
 def test_no_gaussians(kernel_device):
     inputs = draw(0, 8, kernel_device)
     with ops.strict(False):

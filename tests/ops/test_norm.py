@@ -214,3 +214,14 @@ def test_cpu_threads_that_share_a_channel(threads, norm, channels_last):
             assert_accurate(with_residual(norm, pad=2), [*inputs, torch.randn_like(inputs[0])])
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("run", [1, 8], ids=["singly", "in vectors"])
+def test_the_cpu_kernel_converts_every_half_as_torch_does(dtype, run):
+    """A scale of 0 leaves `beta + residual`. The shift is float32, so sums fall on ties and between all values."""
+    residual = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype).view(-1, 1, run)
+    for share in 0, torch.finfo(dtype).eps / 2, 0.37:
+        beta = residual[..., 0].float() * share
+        found = ops.adain(torch.zeros_like(residual), torch.zeros_like(beta), beta, residual=residual)
+        torch.testing.assert_close(found, (beta[..., None] + residual).to(dtype), rtol=0, atol=0, equal_nan=True)
