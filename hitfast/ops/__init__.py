@@ -1,6 +1,6 @@
 """Fused ops for GANs. Each has a plain reference that is also its path wherever no kernel applies."""
 
-from hitfast.ops import augment, frozen  # noqa: F401  # training's own, which `diagnose` covers too
+from hitfast.ops import augment, frozen, outline_losses, transformer  # noqa: F401  # training's own, for `diagnose`
 from hitfast.ops.bias_act import bias_act, conv2d_act
 from hitfast.ops.bottlenext import bottlenext
 from hitfast.ops.dispatch import Diagnosis, diagnose

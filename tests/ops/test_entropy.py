@@ -129,7 +129,7 @@ def test_kernels_compile_with_wide_loads_and_no_spills(tmp_path):
     command = [sys.executable, "-m", "tests.ops.compile_triton", str(tmp_path)]
     subprocess.run(command, env=environment, check=True, cwd=Path(__file__).parents[2])
     usages = [path.read_text() for path in tmp_path.glob("*.usage")]
-    assert len(usages) == 10
+    assert len(usages) == 19
     assert all(re.search(r"STACK:0 .*LOCAL:0 ", usage) for usage in usages)
     for name in "forward-wide-80", "forward-wide-90", "backward-wide-80", "backward-wide-90":
         ptx = (tmp_path / f"{name}.ptx").read_text()
