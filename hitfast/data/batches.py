@@ -83,20 +83,18 @@ class Batches:
         if not self.streams and len(numbers) <= _MOST_READ_FIRST:
             self._read_all()
 
-    def load(self, step: int, part: int = 0, *, alone: bool = False) -> None:
-        """Fill the buffers, and start on the next batches. With `alone`, no thread is at work after the call.
+    def load(self, step: int, part: int = 0) -> None:
+        """Fill the buffers, and start on the next batches.
 
         A file that cannot be read is named once, and other images of the batch take its place.
         """
         place = step * self._parts + part
-        for ahead in range(place, place + (1 if alone or not self._decoder else 1 + _AHEAD)):
+        for ahead in range(place, place + (1 + _AHEAD if self._decoder else 1)):
             if ahead not in self._coming:
                 chosen = self._draw(ahead)
                 self._coming[ahead] = chosen, self._order(self._image_of[chosen])
         chosen, order = self._coming.pop(place)
         store, rows, good = self._collect(order, self._image_of[chosen])
-        if alone:
-            wait([order.squares for _, order in self._coming.values() if order.squares])
         self._failing += (1 - good.mean() - self._failing) * min(1, len(good) / _WATCHED_DRAWS)
         if good.any():
             used = np.resize(good.nonzero(), len(good))

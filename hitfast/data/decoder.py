@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
@@ -32,6 +32,14 @@ class Squares(NamedTuple):
     """By row. Those rows of `pixels` mean nothing."""
 
 
+_under_way: set[Future[Squares]] = set()
+
+
+def finish_decoding() -> None:
+    """Wait until no decoder is at work. A graph's capture fails if another thread synchronises the GPU, as DALI may."""
+    wait(_under_way.copy())
+
+
 class Decoder:
     """By default DALI is used for a GPU if it is installed. Either way, the squares are those of `images.square`."""
 
@@ -51,7 +59,9 @@ class Decoder:
 
     def submit(self, sources: Sequence[Source]) -> Future[Squares]:
         """Decode in the background, without waiting for the device's other work. Pass the result to `taken`."""
-        return self._batches.submit(self._decode, sources)
+        _under_way.add(batch := self._batches.submit(self._decode, sources))
+        batch.add_done_callback(_under_way.discard)
+        return batch
 
     def close(self) -> None:
         self._batches.shutdown(cancel_futures=True)

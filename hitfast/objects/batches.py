@@ -128,7 +128,7 @@ class CropBatches:
         self._store = pixels.to(device) if _fit(len(pixels), config.size, device) else pixels
         self._pixels = pixels.new_empty(len(examples.counts) * config.batch_size, *pixels.shape[1:], device=device)
 
-    def load(self, step: int, part: int = 0, *, alone: bool = False) -> None:
+    def load(self, step: int, part: int = 0) -> None:
         counts = np.array(self.examples.counts)[:, None]
         draws = np.random.default_rng([*self._seed, step, part]).integers(counts, size=(len(counts), self._batch_size))
         rows = torch.from_numpy((draws + counts.cumsum(0) - counts).ravel())

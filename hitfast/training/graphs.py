@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 import torch
 
+from hitfast.data.decoder import finish_decoding
 from hitfast.nn.capturing import capture, cudnn_search, lanes, on_first_lane
 from hitfast.ops import FallbackWarning
 from hitfast.training.journal import Journal
@@ -46,6 +47,7 @@ class StepRunner:
         self._runs[kind] += 1
 
     def _run_without_graph(self, kind: Hashable) -> None:
+        finish_decoding()
         if self._runs[kind] >= _EAGER_RUNS:  # its graph was dropped, as below
             self._capture(kind).replay()
             return

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hitfast.data.decoder import finish_decoding
 from hitfast.nn import capturing
 from hitfast.ops import FallbackWarning
 from hitfast.ops.dispatch import runs_eagerly
@@ -95,6 +96,7 @@ def _record(
     function: Callable[..., Tensor], inputs: tuple[Tensor, ...], beside: torch.cuda.CUDAGraph | None
 ) -> _Recording | None:
     """None unless the graph gives what the function does on one stream."""
+    finish_decoding()
     with torch.inference_mode(False), torch.no_grad():  # so that calls in either mode can write them
         static = [x.clone() for x in inputs]
     with capturing.on_first_lane():

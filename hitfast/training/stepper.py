@@ -28,7 +28,7 @@ class BatchSource(Protocol):
     @property
     def lost(self) -> InputError | None: ...
 
-    def load(self, step: int, part: int = 0, *, alone: bool = False) -> None: ...
+    def load(self, step: int, part: int = 0) -> None: ...
 
     def seconds_waited(self) -> float: ...
 
@@ -88,8 +88,7 @@ class Stepper(ABC, Generic[ConfigT]):
             self.rng.manual_seed(int(entropy.generate_state(1, np.uint64)[0] >> 1))
         with torch.enable_grad(), self._memory_remedy():
             for i, part in enumerate(self._parts_of_next_step()):
-                # A capture fails if another thread uses the GPU meanwhile.
-                self.batches.load(self.steps, i, alone=not self._runner.is_warm(part))
+                self.batches.load(self.steps, i)
                 self._runner(part)
         self.steps += 1
 

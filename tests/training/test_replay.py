@@ -1,9 +1,13 @@
 import copy
+import threading
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hitfast import ops
+from hitfast.data.decoder import Decoder
 from hitfast.data.tree import CategoryTree
 from hitfast.hit.config import configure
 from hitfast.hit.model import HIT
@@ -69,3 +73,18 @@ def test_a_graph_that_misses_a_dependency_is_not_used(monkeypatch):
     with pytest.warns(ops.FallbackWarning, match="other results"):
         results = [replays(torch.nn.Identity(), function, x).tolist() for _ in range(4)]
     assert results == [[14] * 4] * 4
+
+
+@torch.no_grad()
+def test_a_capture_waits_for_batches_that_are_being_decoded(monkeypatch):
+    pretend_cuda(monkeypatch)
+    monkeypatch.setattr(replay, "_on_one_gpu", lambda *_: True)
+    released, replays, decoded = threading.Event(), replay.Replays(), []
+    slow = SimpleNamespace(square=lambda _: released.wait() and torch.zeros(1, 1, 3, dtype=torch.uint8))
+    with closing(Decoder(1, torch.device("cpu"))) as decoder:
+        batch = decoder.submit([slow])
+        for call in range(3):
+            if call == 2:
+                threading.Timer(0.3, released.set).start()
+            replays(torch.nn.Identity(), lambda x: decoded.append(batch.done()) or x + 1, torch.ones(1))
+    assert decoded == [False, False, True, True]
