@@ -144,7 +144,7 @@ def test_an_update_on_the_kernels_follows_the_reference_also_as_a_graph_with_bra
 
     exact, found = gradients(torch.float32), gradients(HALF)
     errors = {name: relative_error(found[name], exact[name].double()) for name in exact}
-    assert 1e-5 < min(errors.values())
+    assert min(errors.values()) > 1e-5
     assert max(errors.values()) < 0.004, errors
     if device.type == "cpu":
         torch.testing.assert_close(gradients(HALF, replayed=True), found, rtol=0, atol=0)
