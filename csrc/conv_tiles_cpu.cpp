@@ -16,7 +16,8 @@ enum Factor { kInput, kOutput, kWeight };
 constexpr int kPoints = 4;    // along each axis of a Winograd tile
 constexpr int kSegment = 16;  // tiles of one row that a thread takes at a time
 constexpr int kLanes = 8;
-using Vector = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(sizeof(float)), may_alias));
+// A typedef, since clang drops the alignment from an alias.
+typedef float Vector __attribute__((vector_size(kLanes * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 struct Job {
   float *image, *points;  // dense [N, height, width, channels], and [planes, tiles, phases² or side² x channels]

@@ -1,4 +1,6 @@
 // entropy_loss on the CPU. A thread takes one target, and skips each level on which it has no descendant.
+#include <omp.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -30,6 +32,16 @@ struct Level {
   int64_t samples, classes, pitch;
   float log_floor, upstream;
 };
+
+// With no descendant, only a NaN could make the cost anything but 0.
+FOR_EACH_VECTOR_WIDTH bool costs_nothing(const Level& level) {
+  int found = 0;
+  for (int64_t c = 0; c < level.classes; ++c) found |= level.below[c];
+  for (int64_t sample = 0; sample < level.samples && !found; ++sample) {
+    for (int64_t c = 0; c < level.classes; ++c) found |= std::isnan(level.logits[sample * level.pitch + c]);
+  }
+  return !found;
+}
 
 // The level's cost. The scratch holds 2 x samples + 1 rows of classes.
 FOR_EACH_VECTOR_WIDTH double run_level(const Level level, float* scratch) {
@@ -84,19 +96,19 @@ void entropy(Call&, const Tensor& logits, const Tensor& below, const Tensor& siz
 
   const float log_floor = std::log(smallest_probability), weight = grad ? *upstream / (targets * samples) : 0;
   std::vector<double> costs(targets);
-#pragma omp parallel if (targets * samples * classes > kLogitsPerThread)
-  {
-    std::vector<float> scratch((2 * samples + 1) * *std::max_element(size, size + levels));
-#pragma omp for schedule(dynamic)
-    for (int64_t target = 0; target < targets; ++target) {
+  const int64_t room = (2 * samples + 1) * *std::max_element(size, size + levels);
+  const int64_t shares = targets * samples * classes > kLogitsPerThread ? omp_get_max_threads() : 1;
+  std::vector<float> scratch(room * std::min(shares, targets));
+#pragma omp parallel for schedule(static, 1) if (shares > 1)
+  for (int64_t share = 0; share < shares; ++share) {
+    for (int64_t target = share; target < targets; target += shares) {
       const int64_t start = target * samples * classes;
       if (grad) std::fill_n(result + start, samples * classes, 0.f);
       for (int64_t i = 0, first = 0; i < levels; first += size[i++]) {
         const uint8_t* mask = counted + target * classes + first;
-        if (std::count(mask, mask + size[i], 0) == size[i]) continue;
         float* gradient = grad ? result + start + first : nullptr;
         const Level level{x + start + first, mask, gradient, samples, size[i], classes, log_floor, weight};
-        costs[target] += run_level(level, scratch.data());
+        if (!costs_nothing(level)) costs[target] += run_level(level, &scratch[share * room]);
       }
     }
   }

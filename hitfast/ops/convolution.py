@@ -18,7 +18,11 @@ from hitfast.ops.saving import awaited
 Sizes = int | Sequence[int]
 
 
-def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes = 0) -> Tensor:
+def conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Sizes | str = 0
+) -> Tensor:
+    if isinstance(padding, str):
+        return F.conv2d(x, weight, bias, stride, padding)
     stride, padding = _pair(stride), _pair(padding)
     eligible = stride[0] == stride[1] and padding[0] == padding[1] >= 0 and is_channels_last(x)
     if eligible and tiled_conv.serves(x, weight, stride[0], padding[0]):
@@ -81,4 +85,4 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _pair(sizes: Sizes) -> tuple[int, int]:
-    return (sizes, sizes) if isinstance(sizes, int) else (sizes[0], sizes[-1])
+    return (int(sizes[0]), int(sizes[-1])) if isinstance(sizes, Sequence) else (int(sizes), int(sizes))

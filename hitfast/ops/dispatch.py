@@ -62,6 +62,9 @@ class Op:
         if batched or torch._C._are_functorch_transforms_active():
             note_fallback(name, "the gradient is batched by vmap")
             return False
+        if forward_ad._current_level >= 0:
+            note_fallback(name, "forward-mode differentiation is active")
+            return False
         if (settings.recordings or settings.log) and not checking.side:
             note_path(name, self.paths[_device_type(grad.device)])
         return True

@@ -73,7 +73,7 @@ def _allocate_saved(logits: Tensor, level_sizes: Sequence[int]) -> Tensor:
 
 
 def _run_on_cpu(logits: Tensor, below: Tensor, level_sizes: Sequence[int], grad: Tensor | None, out: Tensor) -> Tensor:
-    sizes = torch.tensor(level_sizes, device="cpu")
+    sizes = torch.tensor(level_sizes, dtype=torch.int64, device="cpu")
     launch("entropy_loss", logits.contiguous(), below.contiguous(), sizes, SMALLEST_PROBABILITY, grad, out)
     return out
 

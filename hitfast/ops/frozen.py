@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,15 +11,18 @@ from torch import Tensor
 
 from hitfast.ops.convolution import conv2d_gradients
 from hitfast.ops.dispatch import Op, runs_eagerly
-from hitfast.ops.launch import KERNEL_DTYPES, launch, on_gpu
+from hitfast.ops.launch import KERNEL_DTYPES, dense_image, launch, on_gpu
 from hitfast.ops.library import define_operator, reference_gradients
 from hitfast.ops.selfcheck import Sample
+
+_FUSED_DTYPES = torch.bfloat16, torch.float32
 
 
 def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], residual: Tensor | None = None) -> Tensor:
     """`relu(conv(x) + bias + residual)` for an odd kernel, zero-padded. cuDNN does all of it in the convolution."""
     padding = [side // 2 for side in weight.shape[2:]]
-    covered = x.is_cuda and x.dtype == weight.dtype and x.dtype in KERNEL_DTYPES and runs_eagerly(x)
+    dtypes = {operand.dtype for operand in (x, weight, bias, residual) if operand is not None}
+    covered = x.is_cuda and len(dtypes) == 1 and x.dtype in _FUSED_DTYPES and runs_eagerly(x)
     allowed = torch.backends.cudnn.enabled and not torch.are_deterministic_algorithms_enabled()
     if covered and allowed and _CONV_OP.use_kernel(x):
         return _ConvRelu.apply(x, residual, weight, bias, stride, padding)
@@ -67,7 +71,7 @@ def _allocate(x: Tensor, _bias: Tensor) -> tuple[Tensor, Tensor]:
 
 def _run(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     y, winners = _allocate(x, bias)
-    launch("relu_pool", x.contiguous(memory_format=torch.channels_last), y, winners, bias)
+    launch("relu_pool", dense_image(x), y, winners, bias.clone() if bias.data_ptr() % 16 else bias)
     return y, winners
 
 
@@ -77,7 +81,7 @@ def _allocate_gradient(grad: Tensor, _winners: Tensor, shape: Sequence[int]) -> 
 
 def _run_backward(grad: Tensor, winners: Tensor, shape: Sequence[int]) -> Tensor:
     of_x = _allocate_gradient(grad, winners, shape)
-    launch("relu_pool", of_x, grad.contiguous(memory_format=torch.channels_last), winners, None)
+    launch("relu_pool", of_x, dense_image(grad), dense_image(winners), None)
     return of_x
 
 
@@ -94,14 +98,15 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
 
 def _conv_samples(generator: torch.Generator) -> Iterator[Sample]:
     """Whole numbers, so that rounding cannot flip a sign."""
-    shapes = (2, 16, 8, 8), (16, 16, 3, 3), (1, 16, 1, 1)
-    drawn = (torch.randint(-1, 2, shape, generator=generator) for shape in shapes)
-    x, weight, bias = (tensor.to(torch.bfloat16, memory_format=torch.channels_last) for tensor in drawn)
 
-    def call(adds: bool, x: Tensor) -> Tensor:
-        return conv_relu(x, weight.to(x), bias.flatten().to(x), (1, 1), x if adds else None)
+    def call(weight: Tensor, bias: Tensor, stride: int, adds: bool, x: Tensor) -> Tensor:
+        return conv_relu(x, weight.to(x), bias.flatten().to(x), (stride, stride), x if adds else None)
 
-    yield from (Sample(partial(call, adds), [x]) for adds in (False, True))
+    for dtype, (side, stride, adds) in product(_FUSED_DTYPES, [(3, 1, True), (3, 2, False), (1, 1, False)]):
+        shapes = (2, 16, 8, 8), (16, 16, side, side), (1, 16, 1, 1)
+        drawn = (torch.randint(-1, 2, shape, generator=generator) for shape in shapes)
+        x, weight, bias = (tensor.to(dtype, memory_format=torch.channels_last) for tensor in drawn)
+        yield Sample(partial(call, weight, bias, stride, adds), [x])
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:

@@ -60,7 +60,8 @@ def launch(kernel: str, x: Tensor, *arguments: Tensor | float | None) -> dict[st
 def dense_image(image: Tensor) -> Tensor:
     """Channels-last with no gaps, and aligned for 16-byte accesses: any ordinary such tensor itself, or else a copy."""
     image = image.contiguous(memory_format=torch.channels_last)
-    return image.clone() if image.data_ptr() % 16 else image
+    start = image.data_ptr() if type(image) is Tensor else image.storage_offset() * image.itemsize  # a fake has none
+    return image.clone() if start % 16 else image
 
 
 def on_cpu_kernels(x: Tensor) -> bool:

@@ -45,7 +45,7 @@ def define_operator(
     def call(*inputs: Any) -> Any:
         if needs_dispatcher():
             output = operator(*inputs)
-        elif differentiable and torch.is_grad_enabled():
+        elif differentiable and records_gradients():
             # Autograd takes long over each argument that is no tensor, so those travel as one.
             return differentiable(*inputs[:tensors], inputs)
         else:
@@ -84,6 +84,10 @@ def _eager_autograd(name: str, run: Function, save: Function, backward: Function
 def unwrapped_apply(function: Any) -> Function:
     """An `autograd.Function`'s `apply`, less a Python wrapper for torch.func."""
     return super(torch.autograd.Function, function).apply
+
+
+def records_gradients() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def needs_dispatcher() -> bool:

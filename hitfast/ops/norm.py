@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import index
 
 import torch
 from torch import Tensor
@@ -113,6 +114,9 @@ def _norm(
         if (known := _known.get(key)) is None:
             if len(_known) > _MOST_KNOWN:
                 _known.clear()
+            # Equal keys share the plan, which must not keep a 1.0 or a NumPy integer for them.
+            correction, pad, styles = map(index, (options.correction, options.pad, options.styles))
+            options = options._replace(correction=correction, pad=pad, styles=styles)
             reason = _check(op, x, gamma, beta, residual, options)
             known = _known[key] = reason, planned_kernel(op, x, gamma, beta, options)
         reason, kernel = known
@@ -160,7 +164,7 @@ def _check_residual(op: str, x: Tensor, residual: Tensor, options: NormOptions) 
 
 
 def _samples(norm: Callable[..., Tensor], generator: torch.Generator) -> Iterator[Sample]:
-    """Each compiled kernel, on maps that take one block, a cluster of them, and separate launches."""
+    """Each compiled kernel, on maps that take one block, clusters up to the largest, and separate launches."""
 
     def call(pad: int, x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor) -> Tensor:
         return norm(x, gamma, beta, residual=residual, activation="leaky_relu", negative_slope=0.9, pad=pad)
@@ -172,7 +176,7 @@ def _samples(norm: Callable[..., Tensor], generator: torch.Generator) -> Iterato
         for dtype in KERNEL_DTYPES
         for case in (((2, 16, 18, 21), last, 1), ((2, 3, 24, 40), planar, 0), ((2, 5, 7, 9), planar, 2))
     ]
-    cases += [(torch.float32, (1, 8, 100, 90), last, 1)]
+    cases += [(torch.float32, (1, 8, height, 90), last, 1) for height in (90, 100)]
     for dtype, shape, layout, pad in cases:
         x, residual = (draw(shape).add(1).to(dtype, memory_format=layout) for _ in range(2))
         gamma, beta = draw(2, *shape[:2])

@@ -10,12 +10,19 @@ from torch import Tensor
 from hitfast.ops.bias_act import pad_image
 from hitfast.ops.dispatch import OPS
 from hitfast.ops.launch import KERNEL_DTYPES, on_cpu_kernels
-from hitfast.ops.library import define_operator, needs_dispatcher, reference_gradients, unwrapped_apply
+from hitfast.ops.library import (
+    define_operator,
+    needs_dispatcher,
+    records_gradients,
+    reference_gradients,
+    unwrapped_apply,
+)
 from hitfast.ops.norm_plan import NormPlan
 from hitfast.ops.norm_reference import NormOptions, add_residual, is_channels_last, norm_reference
 from hitfast.ops.saving import fill_gaps
 
 Kernel = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
+Call = tuple[NormPlan | None, str, Sequence[Any]]  # the plan if it was made ahead, the op, and its options
 
 _OPTIONS = (
     "bool per_sample, float eps, bool eps_outside, int correction, float scale_offset, float slope, "
@@ -59,8 +66,8 @@ def planned_kernel(op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None
     """`norm_kernel` with less work for the host, for eager calls on operands with these shapes, strides and dtypes."""
     if _needs_casts(x, gamma, beta) or _pads_afterwards(x, options):
         return partial(norm_kernel, op, options=options)
-    call = NormPlan(x, gamma, beta, options), op, options
-    return lambda x, gamma, beta, residual: _planned(x, gamma, beta, residual, call)
+    call = (plan := NormPlan(x, gamma, beta, options)), op, options
+    return lambda *operands: _planned(*operands, call) if records_gradients() else plan.forward(*operands)[0]
 
 
 def _needs_casts(x: Tensor, gamma: Tensor | None, beta: Tensor | None) -> bool:
@@ -86,11 +93,15 @@ def _backward_pass(
     return [gradient for gradient in found if gradient is not None]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+def _keep(ctx: Any, x: Tensor, gamma: Any, beta: Any, residual: Any, statistics: Tensor, call: Call) -> None:
     # Neither the output nor the residual is kept, so the caller may overwrite both.
+    ctx.save_for_backward(x, gamma, beta, statistics)
+    ctx.call, ctx.residual_shape = call, None if residual is None else residual.shape
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     x, gamma, beta, residual, op, *options = inputs
-    ctx.save_for_backward(x, gamma, beta, output[1])
-    ctx.call, ctx.residual_shape = (None, op, options), None if residual is None else residual.shape
+    _keep(ctx, x, gamma, beta, residual, output[1], (None, op, options))
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,10 +129,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 class Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gamma: Any, beta: Any, residual: Any, call: tuple[NormPlan, str, Any]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gamma: Any, beta: Any, residual: Any, call: Any) -> Tensor:
         y, statistics = call[0].forward(x, gamma, beta, residual)
-        ctx.save_for_backward(x, gamma, beta, statistics)
-        ctx.call, ctx.residual_shape = call, None if residual is None else residual.shape
+        _keep(ctx, x, gamma, beta, residual, statistics, call)
         return y
 
     backward = staticmethod(_backward)

@@ -52,6 +52,7 @@ def _measure(samples: Samples, device: torch.device, side: str) -> Accuracy:
     # The caller may be the device's autograd thread, which cannot serve our backward while it waits for us.
     with torch.autograd.set_multithreading_enabled(False):
         for call, inputs, tolerance in samples(torch.Generator().manual_seed(0)):
+            inputs = [x.float() if x.dtype == torch.float64 else x for x in inputs]  # under that default dtype
             exact = _results(call, [x.double() if x.is_floating_point() else x for x in inputs], "reference")
             found = _results(call, [x.to(device) for x in inputs], side)
             error = max(map(relative_error, found, exact))

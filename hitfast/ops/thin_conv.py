@@ -7,6 +7,7 @@ from hitfast.ops import thin_kernel, tiled_conv
 from hitfast.ops.arguments import activation_slope, check_padding
 from hitfast.ops.bias_act import apply_epilogue, convolve_then, pad_image
 from hitfast.ops.bias_act_reference import Epilogue
+from hitfast.ops.factors import MOST_THIN
 from hitfast.ops.launch import on_gpu
 from hitfast.ops.same_conv import check_same_conv, in_layout_of, same_conv2d
 
@@ -40,7 +41,7 @@ def thin_conv2d(
     spare = THIN_HALO - weight.shape[-1] // 2
     if padded_input and spare < 0:
         raise ValueError(f"thin_conv2d's padded input is too narrow for a kernel of side {weight.shape[-1]}")
-    is_thin = groups == 1 and weight.shape[-1] == 7 and min(weight.shape[:2]) <= 4
+    is_thin = groups == 1 and weight.shape[-1] == 7 and min(weight.shape[:2]) <= MOST_THIN
     # A thin input is cheap to pad, and a wide one usually comes padded.
     halo, padding = (0, -spare) if padded_input else (0, 3) if padding_mode == "zeros" else (3, 0)
     if is_thin and thin_kernel.serves(x, weight, 1, padding + halo):

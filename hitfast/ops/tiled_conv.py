@@ -15,6 +15,7 @@ from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import Op, runs_eagerly
 from hitfast.ops.factors import INPUT, MOST_THIN, OUTPUT, WEIGHT, define_convolution
 from hitfast.ops.launch import launch, on_cpu_kernels
+from hitfast.ops.library import needs_dispatcher
 from hitfast.ops.selfcheck import Sample
 
 _WINOGRAD_OUTPUTS = {(3, 1): 2, (4, 2): 3}  # along a tile's side, by the kernel's side and stride
@@ -39,7 +40,9 @@ class _Tiling(NamedTuple):
 
 def serves(x: Tensor, weight: Tensor, stride: int, padding: int) -> bool:
     """Whether `convolve` should compute this `F.conv2d`. The padding may be negative."""
-    if not (on_cpu_kernels(x) and runs_eagerly(x) and x.dtype == weight.dtype == convolution_dtype(x) == torch.float32):
+    if not (on_cpu_kernels(x) and weight.is_cpu and x.dtype == weight.dtype == convolution_dtype(x) == torch.float32):
+        return False
+    if needs_dispatcher() or not (runs_eagerly(x) and runs_eagerly(weight)):
         return False
     (outputs, inputs, side, across), (samples, channels, height, width) = weight.shape, x.shape
     if side != across or inputs != channels or padding >= side or min(height, width) + 2 * padding < side:
@@ -49,6 +52,8 @@ def serves(x: Tensor, weight: Tensor, stride: int, padding: int) -> bool:
     else:
         wide = min(outputs, inputs) >= _FEWEST_CHANNELS and (outputs | inputs) % _LANES == 0
         suits = wide and (side, stride) in _WINOGRAD_OUTPUTS
+    # A lower precision for matrix products is not meant for convolutions.
+    suits = suits and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     return suits and weight.numel() > 0 and samples * height * width >= _FEWEST_PIXELS * stride**2 and _OP.use_kernel(x)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.convolution import conv2d_gradients
 from hitfast.ops.dispatch import OPS, runs_eagerly
-from hitfast.ops.launch import KERNEL_DTYPES, launch, on_gpu
+from hitfast.ops.launch import KERNEL_DTYPES, dense_image, launch, on_gpu
 from hitfast.ops.library import define_operator, reference_gradients
 
 
@@ -36,8 +36,8 @@ class PackedUpsample(torch.autograd.Function):
         taps = x.new_empty((4 * outputs, 3, 3, inputs)).permute(0, 3, 1, 2)
         edges = x.new_empty((4, 5 * outputs, 2 * inputs)) if reflect else None
         _fold_weights(weight, taps, edges)
-        pixels, lines = _dense(x), None
-        y = _dense(F.conv2d(pixels, taps, padding=1))
+        pixels, lines = dense_image(x), None
+        y = dense_image(F.conv2d(pixels, taps, padding=1))
         if edges is not None:
             _read_frame(pixels, lines := x.new_empty((4, 2 * samples * max(height, width), 2 * inputs)))
             _mend_frame(y, torch.bmm(lines, edges.mT))
@@ -55,21 +55,16 @@ class PackedUpsample(torch.autograd.Function):
         (x, weight, taps, edges, lines), needed = ctx.saved_tensors, ctx.needs_input_grad[:2]
         if not OPS["upsample_conv2d"].use_backward_kernel(grad):
             return *reference_gradients(ctx.plain, (x, weight), needed, grad), None, None
-        grad, of_weight = _dense(grad), None
+        grad, of_weight = dense_image(grad), None
         of_x, of_taps = conv2d_gradients(grad, x, taps, (1, 1), (1, 1), needed)
         if edges is not None:
             _mend_frame_transposed(grad, of_products := grad.new_empty((*lines.shape[:2], edges.shape[1])))
             if needed[0]:
-                _read_frame_transposed(of_x := _dense(of_x), torch.bmm(of_products, edges))
+                _read_frame_transposed(of_x := dense_image(of_x), torch.bmm(of_products, edges))
         if needed[1]:
             of_edges = None if edges is None else torch.bmm(of_products.mT, lines)
-            _fold_weights_transposed(of_weight := torch.empty_like(weight), _dense(of_taps), of_edges)
+            _fold_weights_transposed(of_weight := torch.empty_like(weight), dense_image(of_taps), of_edges)
         return of_x, of_weight, None, None
-
-
-def _dense(image: Tensor) -> Tensor:
-    image = image.contiguous(memory_format=torch.channels_last)
-    return image.clone() if image.storage_offset() * image.itemsize % 16 else image
 
 
 def _in_place(schema: str, kernel: str, transposed: bool) -> Callable[..., None]:

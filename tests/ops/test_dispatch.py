@@ -160,3 +160,11 @@ ops.instance_norm(torch.ones(1, 2, 3).double())
     assert run.stdout == ""
     assert "hitfast: instance_norm -> cpu" in run.stderr
     assert "FallbackError: instance_norm would take its PyTorch reference" in run.stderr
+
+
+def test_samples_are_right_under_a_default_of_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert all(row.ok for row in ops.diagnose("cpu"))
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -90,6 +90,12 @@ def test_large_confident_and_masked_logits(device):
     assert_matches_float64(partial(ops.entropy_loss, level_sizes=sizes), [logits, below])
 
 
+def test_a_nan_reaches_the_loss_from_a_level_with_no_descendant():
+    logits, below = draw(2, 3, SMALL_TREE)
+    logits[1, 2, 0], below[:, :3] = torch.nan, False
+    assert SMALL_LOSS(logits, below).isnan()
+
+
 def test_autocast_leaves_the_loss_in_float32(device):
     inputs = draw(2, 3, SMALL_TREE, device, torch.float16)
     with torch.autocast(device.type, torch.float16):

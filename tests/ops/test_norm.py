@@ -225,3 +225,10 @@ def test_the_cpu_kernel_converts_every_half_as_torch_does(dtype, run):
         beta = residual[..., 0].float() * share
         found = ops.adain(torch.zeros_like(residual), torch.zeros_like(beta), beta, residual=residual)
         torch.testing.assert_close(found, (beta[..., None] + residual).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_refused_option_does_not_spoil_later_calls():
+    x = torch.randn(1, 3, 5, 11)
+    with pytest.raises(TypeError, match="integer"):
+        ops.sample_norm(x, correction=1.0)
+    torch.testing.assert_close(ops.sample_norm(x), (x - x.mean()) / (x.std() + 1e-5))

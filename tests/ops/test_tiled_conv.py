@@ -1,7 +1,10 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 from hitfast import ops
 from hitfast.ops import tiled_conv
@@ -93,3 +96,16 @@ def test_autocast_and_small_work_stay_with_pytorch():
         with torch.autocast("cpu", torch.bfloat16):
             assert ops.conv2d_act(x, weight).dtype == torch.bfloat16
     assert not taken
+
+
+def test_flop_counters_numpy_sizes_and_dual_gradients_work_as_in_pytorch():
+    x, weight, _ = contract.leaves(draw(3, 64, 64, (16, 16)))
+    with FlopCounterMode(display=False) as counter:
+        ops.conv2d_act(x, weight, padding=1)
+    assert counter.get_total_flops() == 2 * x.numel() * weight[0].numel()
+    y = tiled(partial(ops.conv2d_act, stride=np.int64(1), padding=(np.int32(1),) * 2))(x, weight)
+    tangent = torch.randn_like(y)
+    (expected,) = torch.autograd.grad(y, x, tangent, retain_graph=True)
+    with forward_ad.dual_level():
+        (found,) = torch.autograd.grad(y, x, forward_ad.make_dual(torch.zeros_like(y), tangent))
+        contract.assert_close([forward_ad.unpack_dual(found).tangent], [expected])
