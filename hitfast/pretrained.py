@@ -19,8 +19,27 @@ def locate(source: str) -> tuple[dict[str, Any], Path]:
         return (json.loads(beside.read_bytes()) if path.name == "model.safetensors" and beside.exists() else {}), path
     if path.is_absolute() or source.startswith(".") or path.suffix == ".safetensors":
         raise FileNotFoundError(f"there is no {path}")
-    repository = source if "/" in source else f"timm/{source}"
+    repository = source if "/" in source else _timm_repository(source)
     return json.loads(_fetched(repository, "config.json").read_bytes()), _fetched(repository, "model.safetensors")
+
+
+def import_timm() -> Any:
+    """timm imports torchvision, which fails if pip took it from another index than torch."""
+    try:
+        import timm
+    except RuntimeError as error:
+        raise InputError(
+            f"timm does not import ({error}); install torch and torchvision together, from one index"
+        ) from error
+    return timm
+
+
+def _timm_repository(name: str) -> str:
+    """Repositories are named `architecture.tag`. Without a tag, timm's default weights are meant."""
+    default = None if "." in name else import_timm().get_pretrained_cfg(name)
+    if default and default.tag:
+        name = f"{name}.{default.tag}"
+    return f"timm/{name}"
 
 
 def _fetched(repository: str, name: str) -> Path:

@@ -15,6 +15,7 @@ def toy_data(
 ) -> None:
     """Draw a small data set to try things on."""
     from hitfast.data import toy
+    from hitfast.training.outputs import check_writable
 
     kinds = {"tree": (toy.draw_tree, "train"), "shapes": (toy.draw_shapes, "train-objects")}
     if kind not in kinds:
@@ -22,6 +23,7 @@ def toy_data(
     folder = folder.expanduser()
     if folder.exists() and (not folder.is_dir() or any(not entry.name.startswith(".") for entry in folder.iterdir())):
         raise InputError(f"{folder} is in use; choose a new or empty folder")
+    check_writable(folder)
     draw, command = kinds[kind]
     draw(folder, size=size, seed=seed)  # type: ignore[operator]
     print(f"Next: hitfast {command} {printable(shlex.quote(str(folder)))} --size {size} --out runs/{kind}")

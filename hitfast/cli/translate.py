@@ -11,10 +11,10 @@ from hitfast.errors import InputError, printable
 
 def translate(
     run: Annotated[Path, Argument(help="A run folder or a model file.")],
-    inputs: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    inputs: Annotated[list[Path], Argument(help="Images, or folders of them.", readable=False)],
     out: Annotated[Path, Option(help="The folder for the results.")],
     to: Annotated[str | None, Option(help="A category's name or path, such as dog or dog/samoyed.")] = None,
-    like: Annotated[Path | None, Option(help="A reference image to take the style from.")] = None,
+    like: Annotated[Path | None, Option(help="A reference image to take the style from, or saved styles.")] = None,
     n: Annotated[int, Option("-n", help="Results for each image.")] = 1,
     seed: Annotated[int | None, Option(help="Makes the results repeatable.")] = None,
     native: Annotated[bool, Option("--native", help="Run at each image's own resolution.")] = False,
@@ -32,11 +32,14 @@ def translate(
     """Translate images, or their masked objects, into a category, or into the style of a reference image."""
     if (to is None) == (like is None):
         raise InputError("give either --to CATEGORY or --like IMAGE")
+    if like and (like.is_dir() or not like.exists()):
+        raise InputError(f"--like takes an image or saved styles, and there is no file {like}; a category goes in --to")
     if outlines and stages:
         raise InputError("give either --outlines or --stages, not both")
     from hitfast.hit.folders import FileTranslation
     from hitfast.hit.model import HIT
     from hitfast.loading import load
+    from hitfast.training.outputs import check_writable
 
     work: Any
     if isinstance(model := load(run, device), HIT):
@@ -51,6 +54,7 @@ def translate(
         work = (OutlineFiles if outlines else StageFiles if stages else ObjectFileTranslation)(
             model, inputs, out, mask or [], to or "", source=source, mask_values=mask_values, overwrite=overwrite
         )
+    check_writable(out)
     failed = False
     for outcome in tracked(work, len(work), "Translating"):
         if isinstance(outcome, InputError):

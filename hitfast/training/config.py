@@ -41,7 +41,7 @@ class Config:
         for name in settings:
             if name not in names:
                 close = difflib.get_close_matches(name, names, 1)
-                hint = f"did you mean {close[0]!r}?" if close else f"choose from {listed(names)}"
+                hint = f"did you mean {close[0]!r}?" if close else f"choose from {listed(names, len(names))}"
                 raise InputError(f"unknown setting {name!r}; {hint}")
         return dataclasses.replace(self, **settings)
 
@@ -61,12 +61,15 @@ def _unmet(spec: dataclasses.Field[Any], value: object) -> str | None:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """A TOML or JSON file of `name = value` settings. A run's own config.json will do."""
-    parse = json.loads if path.suffix.lower() == ".json" else tomllib.loads
+    is_json = path.suffix.lower() == ".json"
     try:
-        settings = parse(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {path} as UTF-8 {'JSON' if parse is json.loads else 'TOML'}: {cause}") from error
+        text = path.read_text("utf-8-sig")
+        settings = json.loads(text) if is_json else tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        form = 'JSON, such as {"recipe": "paper"}' if is_json else 'TOML, with lines such as recipe = "paper"'
+        raise InputError(f"cannot read {path}: {error}; it must be UTF-8 {form}") from error
     if isinstance(settings, dict) and "format" in settings:
         settings = settings.get("settings")
     if not isinstance(settings, dict):

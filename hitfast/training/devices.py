@@ -26,8 +26,15 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if wanted == "cuda" and torch.cuda.is_available():
         wanted = f"cuda:{torch.cuda.current_device()}"
     if wanted not in choices:
-        raise InputError(f"there is no device {wanted!r} here; choose from {listed(choices)}")
+        cause = f" ({why_no_gpu()})" if wanted.startswith(("cuda", "gpu")) and not torch.cuda.is_available() else ""
+        raise InputError(f"there is no device {wanted!r} here{cause}; choose from {listed(choices)}")
     return torch.device(wanted)
+
+
+def why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return "this torch is built without CUDA"
+    return "torch finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
 def describe(device: torch.device) -> str:

@@ -19,9 +19,14 @@ class StoredModel(NamedTuple):
 
 def read_model(path: str | os.PathLike[str]) -> StoredModel:
     """`path`: a run folder or a model file."""
-    file = Path(path).expanduser()
+    file, advice = Path(path).expanduser(), f"give the folder of a training run, or its {MODEL_FILE}"
     if file.is_dir():
         file /= MODEL_FILE
         if not file.exists():
-            raise InputError(f"{path} has no {MODEL_FILE}; give the folder of a training run, or a model file")
-    return StoredModel(file, *storage.read_tensors(file, "model"))
+            raise InputError(f"{path} has no {MODEL_FILE}; {advice}")
+    try:
+        return StoredModel(file, *storage.read_tensors(file, "model"))
+    except InputError as error:
+        if file.name == MODEL_FILE:
+            raise
+        raise InputError(f"{error}; {advice}") from error

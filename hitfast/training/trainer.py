@@ -1,6 +1,7 @@
 """A run of any model: opening its folder, stepping to a limit, and logging and saving on the way."""
 
 import dataclasses
+import logging
 import math
 import os
 from abc import abstractmethod
@@ -22,6 +23,7 @@ from hitfast.training.compiling import Compiler
 from hitfast.training.devices import choose_device
 from hitfast.training.distributed import GradientPool, World, own_device
 from hitfast.training.interrupts import deferred_interrupts
+from hitfast.training.outputs import check_writable
 from hitfast.training.progress import ProgressBar, Status
 from hitfast.training.run_folder import Log, RunFolder
 from hitfast.training.stepper import ConfigT, Stepper
@@ -35,6 +37,7 @@ _FIRST_SHEET_SECONDS = 15
 _LONGEST_SHEET_SECONDS = 1800
 _CHECKPOINT_SECONDS = 120
 _MOST_SKIPPED_AT_THE_END = 2
+_logger = logging.getLogger(__name__)
 
 
 class Trainer(Stepper[ConfigT], Generic[ConfigT, ModelT]):
@@ -70,6 +73,7 @@ class Trainer(Stepper[ConfigT], Generic[ConfigT, ModelT]):
         else:
             world.from_leader(lambda: self.run.check_unused(overwrite))
             stored = {"held_out": HELD_OUT_SHARE}
+        world.from_leader(lambda: check_writable(self.run.path))
         self._options: dict[str, Any] = dict(self._resumed.get("options", {})) if self._resumed else {}
         config = configure({**stored, **settings}, chosen.type)
         super().__init__(config, chosen, world, Compiler(self.option("compile", compile, False)))
@@ -118,6 +122,8 @@ class Trainer(Stepper[ConfigT], Generic[ConfigT, ModelT]):
         check_limits(minutes, steps)
         if minutes is None and steps is None:
             minutes, steps = self._unmet_goal.left(self.seconds) if self._unmet_goal else (self.default_minutes, None)
+        if steps is not None and steps <= self.steps and self.world.leads:
+            _logger.warning("Nothing to train: steps is the run's total, and it has %s already.", f"{self.steps:,}")
         budget = math.inf if minutes is None else 60 * minutes
         self._goal = resuming.Goal(None if minutes is None else self.seconds + budget, steps)
         self._stopping, self._unmet_goal = False, None
@@ -137,6 +143,8 @@ class Trainer(Stepper[ConfigT], Generic[ConfigT, ModelT]):
             if self.steps and self.world.leads:
                 self.save()
                 self.run.save_sheet(self.sample_sheet(), self.steps)
+                if interrupted():
+                    _logger.warning("Stopped and saved at step %s; --resume goes on.", f"{self.steps:,}")
         if self.batches.lost:
             raise InputError(f"{self.batches.lost}; the run is saved, and continues with --resume")
         return self.model()

@@ -52,6 +52,7 @@ def test_train_then_resume(hitfast_command, project, tmp_path):
     code, _, said = hitfast_command("train", "--out", tmp_path, "--resume", "--steps", 3)
     assert code == 0
     assert "Saved at step 3" in said
+    assert "it has 3 already" in hitfast_command("train", "--out", tmp_path, "--resume", "--steps", 2)[2]
 
 
 def test_inspect_prints_the_counts_and_every_problem(hitfast_command, tmp_path):
@@ -88,6 +89,7 @@ def test_sigterm_saves_the_run(project, tmp_path):
         assert any(b"images/s" in line for line in process.stderr)
         process.terminate()
         assert process.wait(60) == -signal.SIGTERM
+        assert b"--resume goes on" in process.stderr.read()
     assert hitfast.HITTrainer(out=tmp_path, resume=True).steps >= 1
 
 
@@ -120,10 +122,12 @@ def test_one_bad_file_does_not_stop_the_others(hitfast_command, project, tmp_pat
         ("translate run photo.jpg --to white --out o", "ambiguous; choose from cat/white, dog/white"),
         ("translate run photo.jpg --out o", "either --to CATEGORY or --like IMAGE"),
         ("translate run gone.jpg --to cat --out o", "gone.jpg does not exist"),
-        ("translate run photo.jpg --like gone.jpg --out o", "cannot read gone.jpg"),
+        ("translate run photo.jpg --like gone.jpg --out o", "no file gone.jpg; a category goes in --to"),
+        ("translate photo.jpg run --to cat --out o", "give the folder of a training run"),
         ("translate data photo.jpg --to cat --out o", "data has no model.safetensors"),
         ("translate run photo.jpg --to cat --out photo.jpg", "takes a folder"),
-        ("translate run photo.jpg --to cat --out photo.jpg/o", "Not a directory"),
+        ("translate run photo.jpg --to cat --out photo.jpg/o", "photo.jpg is a file, not a folder"),
+        ("train gone --out photo.jpg/o", "photo.jpg is a file, not a folder"),
         ("translate run photo.jpg --to cat --out o --device tpu", "no device 'tpu' here; choose from cpu"),
         ("train gone --out o", "gone does not exist"),
         ("train --out o", "give the data"),
@@ -180,6 +184,16 @@ def test_doctor_lists_every_op_and_fails_on_a_wrong_one(hitfast_command, monkeyp
     assert code == 1
     assert "FAILED" in report
     assert "adain" in said
+
+
+def test_doctor_explains_a_torchvision_that_does_not_match_torch(hitfast_command, monkeypatch, tmp_path):
+    (tmp_path / "timm.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
+    monkeypatch.setattr("hitfast.ops.diagnose", lambda _: [])
+    code, _, said = hitfast_command("doctor")
+    assert code == 1
+    assert "install torch and torchvision together" in said
 
 
 def test_bench_prints_json(hitfast_command):
