@@ -164,7 +164,7 @@ def _choose_dali(loader: str, device: torch.device) -> Any:
         return None
     if not (find_spec("nvidia") and find_spec("nvidia.dali")):
         if loader == "dali":
-            raise InputError('DALI is not installed; run pip install ".[dali]" in hitfast\'s folder')
+            raise InputError("DALI is not installed; for hitfast's dali extra, run pip install nvidia-dali-cuda130")
         return None
     try:
         return import_module("hitfast.data.dali")

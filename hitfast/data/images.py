@@ -104,7 +104,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         cause = "it is not an image in a format that Pillow knows" if Path(path).stat().st_size else "it is empty"
         if not _READS_HEIC and Path(path).suffix.lower() in (".heic", ".heif"):
-            cause = "HEIC needs a plug-in; run pip install pillow-heif"
+            cause = "HEIC needs hitfast's heic extra; run pip install pillow-heif"
         raise InputError(f"cannot read {path}: {cause}") from error
     except Image.DecompressionBombError as error:
         raise InputError(f"cannot read {path}: it is {too_large}") from error
