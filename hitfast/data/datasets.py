@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from hitfast.console import tracked
 from hitfast.data.images import ValueRange, square
@@ -20,6 +20,8 @@ _RANGE_PROBES = 64
 
 class _Items:
     def __init__(self, data: Any) -> None:
+        if isinstance(data, DataLoader):
+            raise InputError("give the DataLoader's dataset; the trainer makes its own batches")
         if not hasattr(data, "__len__"):
             if isinstance(data, IterableDataset):
                 raise InputError("the dataset has no length; give one that can be indexed")

@@ -113,6 +113,8 @@ class CategoryTree:
 
     def find(self, target: str) -> int:
         """The node with this name, or whose path ends so. A leading slash anchors the path at the root."""
+        if not isinstance(target, str):
+            raise InputError(f"a target is one category's name or path, not {target!r}")
         wanted, anchored = as_category(target), target.startswith("/")
         if wanted in self.index and (anchored or len(wanted) > 1):
             return self.index[wanted]

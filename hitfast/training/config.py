@@ -39,6 +39,8 @@ class Config:
     def updated(self, settings: Mapping[str, Any]) -> Self:
         names = [spec.name for spec in dataclasses.fields(self)]
         for name in settings:
+            if name in ("minutes", "steps", "epochs"):
+                raise InputError(f"{name!r} is no setting; give a run's length as --minutes or --steps, or to fit()")
             if name not in names:
                 close = difflib.get_close_matches(name, names, 1)
                 hint = f"did you mean {close[0]!r}?" if close else f"choose from {listed(names, len(names))}"

@@ -23,6 +23,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if torch.backends.mps.is_available():
         choices.append("mps")
     wanted = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if str(name).isdecimal():  # a GPU's index, as in torch
+        wanted = f"cuda:{name}"
     if wanted == "cuda" and torch.cuda.is_available():
         wanted = f"cuda:{torch.cuda.current_device()}"
     if wanted not in choices:

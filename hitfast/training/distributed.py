@@ -109,7 +109,7 @@ class World:
 
 def own_device(name: str | torch.device | None) -> str | torch.device | None:
     """Under torchrun, "a GPU" means this process's."""
-    if "LOCAL_RANK" in os.environ and str(name or "cuda") == "cuda" and torch.cuda.is_available():
+    if "LOCAL_RANK" in os.environ and (name is None or str(name) == "cuda") and torch.cuda.is_available():
         return f"cuda:{os.environ['LOCAL_RANK']}"
     return name
 

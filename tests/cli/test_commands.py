@@ -129,6 +129,7 @@ def test_one_bad_file_does_not_stop_the_others(hitfast_command, project, tmp_pat
         ("translate run photo.jpg --to cat --out photo.jpg/o", "photo.jpg is a file, not a folder"),
         ("train gone --out photo.jpg/o", "photo.jpg is a file, not a folder"),
         ("translate run photo.jpg --to cat --out o --device tpu", "no device 'tpu' here; choose from cpu"),
+        ("translate run photo.jpg --to cat --out o --device 99", "no device 'cuda:99' here"),
         ("train gone --out o", "gone does not exist"),
         ("train --out o", "give the data"),
         ("train data/cat --out o", "at least two categories"),

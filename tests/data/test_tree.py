@@ -52,6 +52,7 @@ def test_every_node_has_an_address():
         ("cat", "ambiguous; choose from /cat, dog/cat"),
         ("dgo", r"unknown target 'dgo' \(did you mean 'dog'\?\); choose from root, cat, dog"),
         ("", "unknown target"),
+        (["dog"], "one category's name or path"),
     ],
 )
 def test_bad_targets_name_the_choices(target, message):

@@ -11,6 +11,7 @@ from tests import tiny
     [
         ({"recipe": "slow"}, "recipe must be one of fast, paper, not 'slow'"),
         ({"bach_size": 4}, "did you mean 'batch_size'"),
+        ({"steps": 100}, "as --minutes or --steps"),
         ({"batch_size": 0}, "whole number of at least 1"),
         ({"batch_size": True}, "whole number"),
         ({"lr": "1e-4"}, "lr must be a number"),
