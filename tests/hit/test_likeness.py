@@ -36,7 +36,7 @@ def test_the_style_takes_the_references_colour_and_stays_at_the_mean_otherwise()
 def test_a_colour_that_the_leaf_lacks_is_approached_only_as_far_as_its_samples_go():
     style = closest_style(paint, torch.ones(1, 3, 8, 8), torch.zeros(4), torch.full((4,), 0.1))
     assert (style[:3] > 0.05).all()
-    assert (style / 0.1).norm() <= 2 + 1e-5
+    assert (style / 0.1).norm() <= 1.6 + 1e-5
 
 
 def test_without_a_backbone_a_reference_gets_the_leaf_that_draws_it_best(monkeypatch):
