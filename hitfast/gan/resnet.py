@@ -13,7 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_conv_bn_weights
 from hitfast.errors import InputError
 from hitfast.ops.convolution import conv2d
 from hitfast.ops.frozen import conv_relu, relu_pool
-from hitfast.pretrained import locate
+from hitfast.pretrained import import_timm, locate
 
 # Blocks a stage. These run on fused ops and without timm, which takes two seconds to import; it builds its variants.
 _CLASSIC = {
@@ -141,8 +141,7 @@ def _timm_layers(resnet: ResNet) -> Layers:
 
 
 def _timm_with(architecture: str) -> Any:
-    import timm
-
+    timm = import_timm()
     if not timm.is_model(architecture):
         raise InputError(f"this timm has no {architecture!r}; upgrade timm")
     return timm
