@@ -1,5 +1,6 @@
 """The `hitfast` command. Each command imports torch only once it runs, so that `--help` answers at once."""
 
+import atexit
 import gc
 import io
 import logging
@@ -40,6 +41,7 @@ for command in (*_FIRST_STEPS, style, interpolate, evaluate, plot, extend, expor
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)  # or leaving takes another half second, to collect torch's modules
     if isinstance(sys.stdout, io.TextIOWrapper):  # a tree's box characters must survive a terminal without UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("hitfast").handlers = [ConsoleHandler()]

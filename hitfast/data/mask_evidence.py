@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage
+import scipy  # which imports the slow ndimage on first use
 
 _JPEG_DRIFT = 8  # of a flat region's level
 _JPEG_RINGING = 96
@@ -57,7 +57,7 @@ def is_trimap(levels: np.ndarray, present: Sequence[float]) -> bool:
 
 def _plateaus(levels: np.ndarray) -> np.ndarray:
     """The levels of a JPEG's pixels that lie inside flat regions."""
-    return np.asarray(levels[ndimage.morphological_gradient(levels, (7, 7)) <= 4], int)
+    return np.asarray(levels[scipy.ndimage.morphological_gradient(levels, (7, 7)) <= 4], int)
 
 
 def has_middle_regions(levels: np.ndarray) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which imports the slow ndimage on first use
 from PIL import Image
-from scipy import ndimage
 
 from hitfast.data.images import ImageLike, as_array, opened, orientation
 from hitfast.data.instances import Box, Instance
@@ -221,5 +221,5 @@ def _instances(labels: np.ndarray) -> list[Instance]:
     numbers = np.searchsorted(ids, labels) + int(ids[0] != 0)
     return [
         Instance(Box(columns.start, rows.start, columns.stop, rows.stop), numbers[rows, columns] == number)
-        for number, (rows, columns) in enumerate(ndimage.find_objects(numbers), 1)
+        for number, (rows, columns) in enumerate(scipy.ndimage.find_objects(numbers), 1)
     ]

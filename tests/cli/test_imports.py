@@ -13,7 +13,7 @@ def run(command, without):
     app(command.split(), standalone_mode=False)
     assert not (found := sys.modules.keys() & without), (command, found)
 
-run("inspect data", {"torch"})
+run("inspect data", {"torch", "scipy.ndimage"})
 slow = {"timm", "torch._dynamo", "matplotlib"}
 run("train data --out run --steps 1 --size 32 --batch-size 2 --backbone net --device cpu", slow)
 run("translate run data/a/0.png --like data/b/0.png --out out --device cpu", slow)
