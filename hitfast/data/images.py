@@ -95,9 +95,10 @@ def decode(source: ImageLike, *, at_least: int | None = None, value_range: Value
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     """The file with only its header read. Whatever goes wrong with it, here or in the block, is an `InputError`."""
+    path = os.path.expanduser(path)  # noqa: PTH111 (Path's raises for a name such as ~copy.jpg)
     too_large = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
-        with _pixel_limit, Image.open(os.fspath(path)) as file:
+        with _pixel_limit, Image.open(path) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"{file.width}x{file.height} is {too_large}")
             yield file
