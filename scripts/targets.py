@@ -86,35 +86,38 @@ def convergence(early: dict[str, dict[str, float]], late: dict[str, dict[str, fl
         yield at_most(f"{way}, its gain in 3 more", late[way]["outline/back_iou"] - first, 0.01)
 
 
-def checks(folder: Path) -> Iterator[Check]:
+def figures(folder: Path, stage: str, seconds: int) -> Iterator[Check]:
     def read(stage: str, field: str) -> Any:
         return json.loads((folder / f"{stage}.out").read_text())[field]
 
+    kind, _, name = stage.partition("-")
+    if kind == "bench":
+        for row in read(stage, "results"):
+            yield from speed(row)
+    elif kind == "sweep":
+        (summary,) = (text for text in (folder / "sweep.out").read_text().splitlines() if "than eager" in text)
+        yield Check(summary, summary.startswith("0 of"))
+    elif name.startswith("cold-"):
+        yield at_most(f"{name}, seconds to start, step and save", seconds, 30)
+    elif stage == "score-pets":
+        yield from quality(read(stage, "scores"), folder / name)
+    elif stage in ("score-samoyed", "score-beagle"):
+        yield from extension(name, read("score-before", "accuracy_by_leaf"), read(stage, "accuracy_by_leaf"))
+    elif stage in ("score-split", "score-pyramid"):
+        for way, scores in directions(read(stage, "scores")).items():
+            yield at_least(f"{name}, {way}, recognised", scores["recognised"], 0.8)
+    elif stage == "score-shape":
+        yield from convergence(read("score-shape+early", "scores"), read(stage, "scores"))
+
+
+def checks(folder: Path) -> Iterator[Check]:
     for line in (folder / "stages.txt").read_text().splitlines():
         outcome, stage, seconds, _ = line.split()
-        kind, _, name = stage.partition("-")
         yield Check(f"{stage}, {seconds} s", outcome == "ok")
-        if outcome != "ok":
-            continue
-        if kind == "bench":
-            for row in read(stage, "results"):
-                yield from speed(row)
-        elif kind == "sweep":
-            summary = next(text for text in (folder / "sweep.out").read_text().splitlines() if "than eager" in text)
-            yield Check(summary, summary.startswith("0 of"))
-        elif name.startswith("cold-"):
-            yield at_most(f"{name}, seconds to start, step and save", int(seconds), 30)
-        elif kind != "score":
-            continue
-        elif name == "pets":
-            yield from quality(read(stage, "scores"), folder / name)
-        elif name in ("samoyed", "beagle"):
-            yield from extension(name, read("score-before", "accuracy_by_leaf"), read(stage, "accuracy_by_leaf"))
-        elif name in ("split", "pyramid"):
-            for way, scores in directions(read(stage, "scores")).items():
-                yield at_least(f"{name}, {way}, recognised", scores["recognised"], 0.8)
-        elif name == "shape":
-            yield from convergence(read("score-shape+early", "scores"), read(stage, "scores"))
+        try:
+            yield from figures(folder, stage, int(seconds)) if outcome == "ok" else ()
+        except (KeyError, ValueError, OSError) as error:  # the other stages' verdicts still count
+            yield Check(f"{stage}: its figures cannot be read ({error!r})", False)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def _read_parts(data: Data, findings: Findings, leaves: list[Category], size: in
 def _list(origin: Path, findings: Findings, leaves: list[Category]) -> list[Listed]:
     if not origin.exists():
         raise InputError(f"{origin} does not exist; give a folder with one subfolder for each category, or a manifest")
-    return list_folder(origin, findings, leaves) if origin.is_dir() else list_manifest(origin, findings)
+    return (list_folder if origin.is_dir() else list_manifest)(origin, findings, leaves)
 
 
 def _checked(listing: list[Listed], origin: Path, findings: Findings) -> _Part:

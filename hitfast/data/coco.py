@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask as rle
 
 from hitfast.data.instances import Instance
 from hitfast.data.masks import Mask
@@ -35,6 +34,8 @@ class Annotation:
         return Mask([instance] if instance else [], self.size)
 
     def _decoded(self) -> np.ndarray:
+        from pycocotools import mask as rle  # only COCO needs it
+
         (width, height), shape = self.size, self.segmentation
         if isinstance(shape, dict):
             if list(shape["size"]) != [height, width]:
@@ -54,6 +55,8 @@ class Annotation:
 
 def _has_runs_beyond(counts: str | bytes, pixels: int) -> bool:
     """pycocotools refuses runs that overflow a mask, but returns unwritten memory after those that end early."""
+    from pycocotools import mask as rle
+
     try:
         rle.decode({"size": [pixels, 1], "counts": counts})
     except ValueError:

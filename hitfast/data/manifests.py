@@ -6,7 +6,8 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,7 @@ _PATH_TITLE = re.compile(r"(image|img|photo|file)s?(file)?(path|name)?|(relative
 _CATEGORY_TITLE = re.compile(r"(category|categories|label|class|classes|domain)s?(path|name)?")
 _SPLIT_TITLE = re.compile(r"split|set|subset|partition")
 _NO_VALUE = re.compile(r"#?N/A|#[A-Z/0]+[!?]", re.I)  # a spreadsheet's error values
-_LOST_LETTERS = re.compile(r"(?<!\w)\?|\?\w|\ufffd")  # what is saved in place of those that a code page lacks
+_LOST_LETTERS = re.compile(r"(^|[/\\;|])\s*\?|\?[?\w]|\ufffd")  # what is saved for those that a code page lacks
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -36,8 +37,11 @@ class _Columns(NamedTuple):
     split: int | None
 
 
-def list_manifest(file: Path, findings: Findings) -> list[Listed]:
-    """The images of each category and side. Paths are relative to the file's folder."""
+def list_manifest(file: Path, findings: Findings, leaves: Collection[Category] = ()) -> list[Listed]:
+    """The images of each category and side. Paths are relative to the file's folder.
+
+    Given a trained model's `leaves`, it takes those as they are named.
+    """
     rows = _read_rows(file)
     first = next((i for i, (_, cells) in enumerate(rows) if _is_record(cells)), None)
     if first is None:
@@ -62,7 +66,7 @@ def list_manifest(file: Path, findings: Findings) -> list[Listed]:
             continue
         if len(cells) > max(len(titles or ()), len(rows[first][1])):
             raise InputError(f"line {line} of {file} has more cells than the lines above it; quote a cell with a comma")
-        if _LOST_LETTERS.search(labels):
+        if _LOST_LETTERS.search(labels) and not all(map(partial(_leads_to, leaves), categories)):
             raise InputError(
                 f"line {line} of {file} has the category {labels!r}, whose letters seem to have been lost in saving; "
                 "save the original table as CSV UTF-8"
@@ -77,6 +81,10 @@ def list_manifest(file: Path, findings: Findings) -> list[Listed]:
         example = min(next(iter(found.values())))
         raise InputError(f"none of the images in {file} exists, such as {example}; paths start from that file's folder")
     return [Listed(*side, sorted(paths)) for side, paths in sorted(found.items())]
+
+
+def _leads_to(leaves: Collection[Category], category: Category) -> bool:
+    return any(all(map(str.__eq__, leaf, category)) for leaf in leaves)
 
 
 def _categories(cell: str) -> list[Category]:

@@ -85,7 +85,7 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
         paths = [str(path.resolve() if path.is_dir() else path) for path in data_paths(data)]
         facts = {"data": paths[0] if len(paths) == 1 else paths or None, "leaves": self.tree.leaf_paths}
         images = {"images": self.image_count, "images_digest": self.catalog.digest()}
-        self._begin({**facts, **images, "backbone_digest": self._backbone_digest})
+        self._begin({**facts, **images, "backbone_digest": self._backbone_digest, "fidelity_of": "edges"})
 
     def _read_data(self, data: Data, loader: str, stream: bool) -> None:
         config, trained = self.config, self._resumed["leaves"] if self._resumed else []
@@ -163,8 +163,7 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
             return None
 
     def _kind_of_step(self, step: int) -> bool:
-        """Whether the step has the R1 penalty."""
-        return self.config.r1_gamma > 0 and step % self.config.r1_every == 0
+        return self.config.with_r1(step)
 
     def _update(self, kind: Hashable) -> dict[str, Tensor]:
         return self._step(*self.batches.current(self.rng), with_r1=bool(kind))
@@ -173,6 +172,8 @@ class HITTrainer(GANTrainer[HITConfig, HIT]):
         return copy.deepcopy(self._with_recogniser()).requires_grad_(True).eval()
 
     def _save_model(self, path: Path) -> None:
+        if self._unused_resnet and not path.exists():  # a run that is killed during the fit still has a model
+            self._result.save(path)
         self._with_recogniser().save(path)
         self._result.origin = path.absolute()
 

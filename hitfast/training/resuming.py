@@ -8,8 +8,9 @@ from hitfast.errors import InputError, listed, printable
 from hitfast.training import storage
 from hitfast.training.run_folder import RunFolder
 
-# Another machine may need other batches, and `fidelity` is chosen by looking at the results so far.
-_FREE_SETTINGS = ("batch_size", "accumulate", "fidelity")
+# Another machine may need other batches, `fidelity` is chosen by looking at the results so far, and masks that are
+# refused as unclear need their values named.
+_FREE_SETTINGS = ("batch_size", "accumulate", "fidelity", "mask_values")
 _BEFORE_STORED = {"processes": 1, "accumulate": 1, "fidelity": 0.0}  # what older runs did without these
 _ROUNDING_SECONDS = 1e-6
 _log = logging.getLogger(__name__)
@@ -66,6 +67,8 @@ def report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         if before.get(name) != now.get(name):
             change = f"{name}, from {before.get(name)} to {now.get(name)}"
             _log.warning("Changed since the last save: %s.", printable(change))
+    if before["fidelity"] and now["fidelity"] and "fidelity_of" not in before:
+        _log.warning("This run's fidelity was a correlation of layouts, and is now one of edges; choose it again.")
     digest = now.get("images_digest")
     if before.get("images") == now.get("images") and before.get("images_digest", digest) != digest:
         _log.warning("Changed since the last save: some images were renamed, refiled or replaced by others.")

@@ -4,6 +4,8 @@ import pytest
 
 from hitfast import InputError
 from hitfast.data.catalog import read_catalog
+from hitfast.data.files import Findings
+from hitfast.data.manifests import list_manifest
 from tests import tiny
 
 CLEAN = "path,category\nimg/a 1.jpg,dog/big one\nimg/é.PNG,café\nimg/a 1.jpg,café\n"
@@ -110,3 +112,12 @@ def test_categories_that_differ_only_in_spelling_are_pointed_out(read, caplog, t
 def test_an_ambiguous_table_gets_the_cause(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_a_question_mark_is_kept_in_a_remark_and_in_a_trained_models_leaf(tmp_path):
+    (tmp_path / "a.jpg").touch()
+    (table := tmp_path / "table.csv").write_text("a.jpg,dog/husky (?)\na.jpg,cat/???\n")
+    found = list_manifest(table, Findings(), leaves=[("cat", "???")])
+    assert [some.category for some in found] == [("cat", "???"), ("dog", "husky (?)")]
+    with pytest.raises(InputError, match=r"line 2 .* lost in saving"):
+        list_manifest(table, Findings(), leaves=[("cat", "bengal")])
