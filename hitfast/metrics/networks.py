@@ -107,7 +107,8 @@ class Lpips(nn.Module):
                 self.layers: Any = timm.create_model("vgg16").get_submodule("features")
             with safe_open(locate(source)[1], "pt") as file:  # nine tenths of it are the classifier
                 _fill(self.layers, {name: file.get_tensor(f"features.{name}") for name in self.layers.state_dict()})
-            heads = torch.load(_lpips_folder() / "weights/v0.1/vgg.pth", "cpu", weights_only=True)
+            # torch 2.16 reads this old format only as a pickle. It is an installed package's own file, as its code is.
+            heads = torch.load(_lpips_folder() / "weights/v0.1/vgg.pth", "cpu", weights_only=False)
         self.source = source
         self.heads = nn.ParameterList(heads[f"lin{i}.model.1.weight"] for i in range(len(_VGG_TAPS)))
         self.requires_grad_(False)

@@ -44,6 +44,7 @@ def test_lpips_is_that_of_the_package(tmp_path, monkeypatch):
     lpips = pytest.importorskip("lpips")
     vgg = torch.nn.ModuleDict({"features": tiny_networks.write_vgg(tmp_path / "vgg.safetensors")})
     monkeypatch.setattr("torchvision.models.vgg16", lambda pretrained: vgg)
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # or the package cannot read its own file on torch 2.16
     theirs = lpips.LPIPS(net="vgg", verbose=False)(*(PIXELS.permute(0, 3, 1, 2) / 127.5 - 1).chunk(2)).flatten()
     assert theirs.min() > 0.01
     torch.testing.assert_close(Lpips(str(tmp_path / "vgg.safetensors"))(*PIXELS.chunk(2)), theirs)
