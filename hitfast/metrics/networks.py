@@ -6,16 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from hitfast.pretrained import loading, locate
+from hitfast.pretrained import import_timm, loading, locate
+
+timm = import_timm()
 
 DINO = "facebook/dinov2-small"
 INCEPTION = "timm/inception_v3.tv_in1k"
@@ -127,7 +126,7 @@ def _standardised(pixels: Tensor, side: int | None = None) -> Tensor:
     images = pixels.permute(0, 3, 1, 2) / 255
     if side:
         images = F.interpolate(images, side, mode="bicubic", antialias=True).clamp(0, 1)
-    mean, std = images.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
+    mean, std = images.new_tensor([timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD])[..., None, None]
     return (images - mean) / std
 
 
@@ -145,7 +144,7 @@ def _as_timm(weights: Mapping[str, Tensor], grid: int) -> dict[str, Tensor]:
         for theirs, ours in _DINO_NAMES.items():
             name = name.replace(theirs, ours)
         renamed[name] = tensor.float()
-    renamed["pos_embed"] = resample_abs_pos_embed(renamed["pos_embed"], [grid, grid], antialias=False)
+    renamed["pos_embed"] = timm.layers.resample_abs_pos_embed(renamed["pos_embed"], [grid, grid], antialias=False)
     return renamed
 
 
