@@ -56,7 +56,7 @@ def write_export(model: HIT, path: str | os.PathLike[str], *, overwrite: bool = 
     if convert is None:
         raise InputError(f"{path} must end in .onnx, or in .pt2 for torch.export")
     if convert is _as_onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise InputError("ONNX export needs three more packages: pip install onnx onnxscript onnxruntime")
+        raise InputError("ONNX export needs hitfast's onnx extra; run pip install onnx onnxscript onnxruntime")
     check_free(file, overwrite)
 
     with torch.random.fork_rng(devices=[]):

@@ -42,7 +42,7 @@ def write_plots(
 ) -> list[Path]:
     """`hitfast plot`. Returns the files. Those in the default folder, `plots` in the run's, are always replaced."""
     if umap and not find_spec("umap"):
-        raise InputError("--umap needs another package: pip install umap-learn")
+        raise InputError("--umap needs hitfast's umap extra; run pip install umap-learn")
     model, given = load(run, device), Path(run).expanduser()
     top = model.tree.find(under)
     if not model.tree.children[top]:

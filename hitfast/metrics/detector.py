@@ -1,6 +1,7 @@
 """Scoring objects by whether a COCO detector finds them."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
 from hitfast.data.instances import Box
+from hitfast.errors import InputError
 from hitfast.pretrained import loading
 
 DETECTOR = "facebook/detr-resnet-50"
@@ -19,6 +21,10 @@ class Detector:
     """Any object detector that `transformers` runs. Its weights are read only once it is called."""
 
     def __init__(self, source: str, device: torch.device) -> None:
+        if not find_spec("transformers"):
+            raise InputError(
+                "the detector needs hitfast's detector extra; run pip install transformers, or pass --skip detector"
+            )
         self.source, self._device, self._network = source, device, None
         with self._loading():
             from transformers import AutoConfig
@@ -42,7 +48,7 @@ class Detector:
         return found["boxes"][wanted].cpu().numpy(), found["scores"][wanted].cpu().numpy()
 
     def _loading(self) -> Any:
-        advice = "pip install transformers, give a local copy with --detector FOLDER, or pass --skip detector"
+        advice = "give a local copy with --detector FOLDER, or pass --skip detector"
         return loading(f"the detector {self.source!r}", advice)
 
 
