@@ -53,7 +53,8 @@ class HIT(nn.Module):
     def forward(self, images: Tensor, styles: Tensor) -> Tensor:
         """[N, 3, H, W] in [-1, 1] to the same shape, dtype and device, in styles [N, D], or one style [1, D]."""
         self._check_batch(images)
-        if styles.ndim != 2 or styles.shape[1] != self.config.style_dim or len(styles) not in (1, len(images)):
+        self._check_styles(styles)
+        if len(styles) not in (1, len(images)):
             expected = [len(images), self.config.style_dim]
             raise InputError(f"{len(images)} images take styles of shape {expected}, not {list(styles.shape)}")
         if len(images) == 0:
@@ -134,6 +135,7 @@ class HIT(nn.Module):
         self, image: ImageLike, styles: Tensor, *, native: bool = False, value_range: ValueRange | None = None
     ) -> Iterator[Image.Image]:
         """Yield `image` in each of `styles`, at its own size, in memory that does not grow with their number."""
+        self._check_styles(styles)
         decoded = decode(image, at_least=None if native else self.config.size, value_range=value_range)
         picture, full_size, _ = decoded
         if not native:
@@ -227,8 +229,15 @@ class HIT(nn.Module):
         height, width = originals.shape[2:]
         return self.generator.decoder(content, styles.to(self.gaussians.mean))[..., :height, :width]
 
+    def _check_styles(self, styles: Tensor) -> None:
+        if not isinstance(styles, Tensor) or styles.ndim != 2 or styles.shape[1] != self.config.style_dim:
+            given = list(styles.shape) if isinstance(styles, Tensor) else type(styles).__name__
+            raise InputError(f"styles are a tensor [N, {self.config.style_dim}], as from sample_style, not {given}")
+
     @staticmethod
     def _check_batch(images: Tensor) -> None:
+        if not isinstance(images, Tensor):
+            raise InputError(f"the model takes a tensor, not {type(images).__name__}; model.translate takes any image")
         if images.ndim != 4 or images.shape[1] != 3 or 0 in images.shape[2:] or not images.is_floating_point():
             raise InputError(
                 f"the model takes floats of shape [N, 3, H, W] in [-1, 1], not {images.dtype} {list(images.shape)}"

@@ -89,6 +89,9 @@ def test_the_module_is_differentiable_and_treats_samples_apart(model):
     [
         (lambda m: m(torch.zeros(3, 32, 32), torch.zeros(1, 8)), r"\[N, 3, H, W\].*\[3, 32, 32\]"),
         (lambda m: m(torch.zeros(1, 3, 8, 8).byte(), torch.zeros(1, 8)), "floats"),
+        (lambda m: m(torch.zeros(2, 3, 8, 8), "cat"), "as from sample_style, not str"),
+        (lambda m: m(tiny.picture(), m.sample_style("cat")), "takes a tensor, not Image"),
+        (lambda m: list(m.render(tiny.picture(), m.sample_style("cat")[0])), "as from sample_style"),
         (lambda m: m(torch.zeros(2, 3, 8, 8), m.sample_style("cat", 3)), r"styles of shape \[2, \d+\], not \[3"),
         (lambda m: m.translate(tiny.picture()), "either"),
         (lambda m: m.translate(tiny.picture(), to="cat", like=tiny.picture()), "either"),
