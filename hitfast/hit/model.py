@@ -82,7 +82,7 @@ class HIT(nn.Module):
     def styles_of(self, images: Tensor) -> Tensor:
         """[N, D] for references [N, 3, H, W] in [-1, 1]: in each one's leaf, the style nearest to its colours."""
         self._check_batch(images)
-        if self.recogniser is None and self.config.targets == "levels":  # the paper's way
+        if self.recogniser is None and self.config.recipe == "paper":
             return self.generator.style(self._for_network(images))
         images, (means, logvars), styles = images.to(self.device), self.gaussians.moments(), []
         leaves = self.recogniser(images).tolist() if self.recogniser else map(self._best_drawn_leaf, images.split(1))
