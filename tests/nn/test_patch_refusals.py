@@ -176,6 +176,7 @@ def test_the_hosts_own_errors_come_through():
     assert len(assert_same(model, patched, inputs_for(model))) == 6
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_the_report_names_runs_and_reasons():
     model = nn.Sequential(*stage(3, 3), nn.Dropout(), *stage(3, 3), nn.BatchNorm2d(3), InstanceNorm2d(3))
