@@ -27,8 +27,9 @@ class Translation(NamedTuple):
 
 def erase(pixels: np.ndarray, instance: Instance, window: Window, background: np.ndarray) -> None:
     """Fill an instance's mask from the [3, S, S] inpainting of its window."""
-    colours = _to_levels(_put(window, background, instance.box))
-    pixels[instance.box.slices][instance.mask] = colours[instance.mask].round()
+    box, mask = instance
+    for channel, plane in zip(_channels(pixels, box), background, strict=True):
+        channel[mask] = _to_levels(window.put(plane, box)[mask]).round()
 
 
 def paste(pixels: np.ndarray, window: Window, cutout: np.ndarray) -> Instance | None:
@@ -37,10 +38,11 @@ def paste(pixels: np.ndarray, window: Window, cutout: np.ndarray) -> Instance | 
     if not (instance := Instance.of(coverage > 0.5, *window.region[:2])):
         return None
     box, mask = instance
-    coverage = coverage[box.within(window.region).slices][mask][:, None]
-    colours = _to_levels(_put(window, cutout[:3], box)[mask] / coverage)
-    opacity, under = np.minimum((coverage - 0.5) * _EDGE_RAMP, 1), pixels[box.slices][mask]
-    pixels[box.slices][mask] = (under + opacity * (colours - under)).round()
+    coverage = coverage[box.within(window.region).slices][mask]
+    opacity = np.minimum((coverage - 0.5) * _EDGE_RAMP, 1)
+    for channel, plane in zip(_channels(pixels, box), cutout[:3], strict=True):
+        colours, under = _to_levels(window.put(plane, box)[mask] / coverage), channel[mask]
+        channel[mask] = (under + opacity * (colours - under)).round()
     return instance
 
 
@@ -52,8 +54,9 @@ def to_picture(pixels: np.ndarray, like: Image.Image) -> Image.Image:
     return picture
 
 
-def _put(window: Window, planes: np.ndarray, part: Box) -> np.ndarray:
-    return np.dstack([window.put(plane, part) for plane in planes])
+def _channels(pixels: np.ndarray, part: Box) -> np.ndarray:
+    """[3, H, W] views. NumPy applies a mask several times as fast where it has the array's whole shape."""
+    return np.moveaxis(pixels[part.slices], 2, 0)
 
 
 def _to_levels(colours: np.ndarray) -> np.ndarray:
