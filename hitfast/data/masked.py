@@ -1,5 +1,6 @@
 """From a DATA argument to photographs with masks, by class, for training and held out."""
 
+import math
 import os
 import re
 import unicodedata
@@ -85,10 +86,17 @@ def read_masked(
 
 
 def map_scenes(
-    function: Callable[[Photo, Scene], T], photos: Sequence[Photo], values: Sequence[int], findings: Findings
+    function: Callable[[Photo, Scene], T],
+    photos: Sequence[Photo],
+    values: Sequence[int],
+    findings: Findings,
+    *,
+    sampled: bool = False,
 ) -> Iterator[T]:
-    """Of each photograph that can be read and has an object. The others are noted, unless they are all alike."""
+    """Of each photograph that can be read and has an object. The others are noted, unless they are all alike.
 
+    `sampled`: these are a few of a set, and may by chance hold more than their share of its close-ups.
+    """
     on_white: dict[str, list[str]] = {photo.category: [] for photo in photos}
 
     def read(photo: Photo) -> Scene:
@@ -114,7 +122,8 @@ def map_scenes(
     if failures and len(failures) == len(photos):
         raise InputError(f"none of the {len(photos):,} images can be used; the first: {failures[0]}")
     for category, count in Counter(photo.category for photo in photos).items():
-        if len(errors := on_white[category]) > _MOST_CLOSE_UPS * count:  # then the others may have been misread too
+        chance = 3 * math.sqrt(_MOST_CLOSE_UPS * (1 - _MOST_CLOSE_UPS) * count) if sampled else 0
+        if len(errors := on_white[category]) > _MOST_CLOSE_UPS * count + chance:  # the others may be misread too
             raise InputError(f"the masks of {category!r} may be black on white; for one, {min(errors)}")
     findings.problems += [f"Skipped: {error}" for error in failures]
 

@@ -153,7 +153,8 @@ class ObjectEvaluator:
         def views(photo: Photo, scene: Scene) -> tuple[Photo, list[np.ndarray]]:
             return photo, [self._view(scene, one) for one in scene.instances]
 
-        read = list(map_scenes(views, [photos[i] for i in spread(len(photos), most)], self._values, findings))
+        chosen = [photos[i] for i in spread(len(photos), most)]
+        read = list(map_scenes(views, chosen, self._values, findings, sampled=len(chosen) < len(photos)))
         pixels = torch.from_numpy(np.stack([view for _, own in read for view in own]))
         if len(pixels) < 2:
             raise InputError(f"scoring needs at least two objects of {photos[0].category!r}")

@@ -138,7 +138,8 @@ class ObjectTrainer(GANTrainer[ObjectConfig, ObjectModel]):
             photos = [photo for photo in self.data.side(held_out) if photo.category == name]
             chosen = [photos[i] for i in spread(len(photos), _SHEET_ROWS)]
             with suppress(InputError):
-                if scenes := list(map_scenes(lambda _, scene: scene.reduced(side), chosen, values, Findings())):
+                read = map_scenes(lambda _, scene: scene.reduced(side), chosen, values, Findings(), sampled=True)
+                if scenes := list(read):
                     return scenes
         return []
 

@@ -125,6 +125,17 @@ def test_among_white_objects_a_close_up_is_read_and_a_black_object_is_named(tmp_
     assert ["0.png: most of the mask's border" in problem for problem in findings.problems] == [True]
 
 
+def test_one_close_up_does_not_spoil_a_small_sample_of_a_set(tmp_path):
+    write(tmp_path / "cat", *(f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(7)))
+    for i, black in enumerate([(0, 0, 8, 6)] * 2 + [(0, 0, 8, 2)] * 5):
+        (mask := Image.new("L", (8, 8), 255)).paste(0, black)
+        mask.save(tmp_path / f"cat/masks/{i}.png")
+    photos = read_masked(tmp_path, (), Findings(), 0).photos
+    assert len(list(map_scenes(lambda *_: None, photos[:3], (), Findings(), sampled=True))) == 3
+    with pytest.raises(InputError, match="may be black on white"):
+        list(map_scenes(lambda *_: None, photos[2:], (), Findings(), sampled=True))
+
+
 def test_a_plain_tree_has_no_masks(tmp_path):
     write(tmp_path, "cat/a.png", "masks/a.png")
     assert not has_masks(tmp_path)
