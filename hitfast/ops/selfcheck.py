@@ -72,5 +72,5 @@ def _results(call: Callable[..., Tensor], inputs: list[Tensor], side: str) -> li
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
     """‖found - exact‖ / ‖exact‖, and infinite where there is a NaN."""
-    error = float((found.to(exact) - exact).norm() / exact.norm().clamp_min(1e-30))
+    error = ((found.to(exact) - exact).norm() / exact.norm().clamp_min(1e-30)).item()
     return math.inf if math.isnan(error) else error

@@ -54,7 +54,9 @@ class Painter(HIT):
         if tree == TREE:
             self.gaussians.mean.data[tree.leaves] = TINTS
         self.gaussians.logvar.data.fill_(2 * math.log(0.01))
-        self.generator.style.forward = lambda images: images.mean((2, 3))
+
+    def styles_of(self, images):
+        return images.mean((2, 3))
 
     def forward(self, images, styles):
         return self.paint(images, styles[..., None, None]).clamp(-1, 1)
