@@ -1,7 +1,6 @@
 """`F.conv2d` for the other ops: by kernels of our own where they apply, and otherwise by cuDNN, driven better."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from hitfast.ops import thin_kernel, tiled_conv
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import runs_eagerly
-from hitfast.ops.launch import is_capturing, on_gpu
+from hitfast.ops.forking import side_by_side
+from hitfast.ops.launch import on_gpu
 from hitfast.ops.norm_reference import is_channels_last
 from hitfast.ops.saving import awaited
 
@@ -38,25 +38,14 @@ def conv2d(
 
 def conv2d_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], needed: Sequence[bool]
-) -> tuple[Tensor, Tensor]:
-    """Those of x and the weight; None where not `needed`. In a CUDA graph the two run side by side."""
+) -> Sequence[Any]:
+    """Those of x and the weight; None where not `needed`."""
 
-    def gradients(of_x: bool, of_weight: bool) -> tuple[Tensor, Tensor]:
+    def gradients(wanted: Sequence[bool]) -> Sequence[Tensor]:
         geometry = stride, padding, (1, 1), False, (0, 0), 1
-        mask = of_x, of_weight, False
-        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *geometry, mask)[:2]
+        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *geometry, (*wanted, False))[:2]
 
-    # Outside a capture the second stream costs more host time than it saves, and a dispatch mode may have its own.
-    if not (needed[0] and needed[1] and is_capturing(x.device)) or torch._C._len_torch_dispatch_stack():
-        return gradients(needed[0], needed[1])
-    main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
-    side.wait_stream(main)
-    of_x = gradients(True, False)[0]
-    with torch.cuda.stream(side):
-        of_weight = gradients(False, True)[1]
-    main.wait_stream(side)
-    of_weight.record_stream(main)  # the side stream may next serve another branch of the caller's graph
-    return of_x, of_weight
+    return side_by_side(gradients, needed[:2], x.device)
 
 
 class _Convolution(torch.autograd.Function):
@@ -77,11 +66,6 @@ class _Convolution(torch.autograd.Function):
         with torch.autocast(x.device.type, enabled=False):
             of_x = F.conv_transpose2d(grad, weight, None, stride, padding, spare)
         return of_x, conv2d_gradients(grad, x, weight, stride, padding, (False, needed[1]))[1], None, None
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _pair(sizes: Sizes) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from hitfast.ops.arguments import PADDING_MODES
 from hitfast.ops.autocast import convolution_dtype
 from hitfast.ops.dispatch import OPS
+from hitfast.ops.forking import side_by_side
 from hitfast.ops.launch import KERNEL_DTYPES, dense_image, launch
 from hitfast.ops.library import define_operator, reference_gradients
 from hitfast.ops.norm_kernel import instance_norm_gradient
@@ -116,11 +117,15 @@ def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]
 def _differentiate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     *operands, packed, statistics = ctx.saved_tensors
     needed, norm = (*ctx.needs_input_grad[:2], operands[2] is not None and ctx.needs_input_grad[2]), ctx.norm
-    if OPS["bottlenext" if norm else "grouped_conv2d"].use_backward_kernel(grad):
-        found = _backward(*operands, needed, ctx.padding_mode, packed, grad, statistics if norm else None, ctx.slope)
-        if norm and needed[0]:
+
+    def by_kernels(wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        found = _backward(*operands, wanted, ctx.padding_mode, packed, grad, statistics if norm else None, ctx.slope)
+        if norm and wanted[0]:
             found[0] = instance_norm_gradient(found[0], operands[0], statistics, norm)
-        return fill_gaps(found, needed)
+        return fill_gaps(found, wanted)
+
+    if OPS["bottlenext" if norm else "grouped_conv2d"].use_backward_kernel(grad):
+        return side_by_side(by_kernels, needed, grad.device)
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = norm_reference(x, None, None, None, norm) if norm else x

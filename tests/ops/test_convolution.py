@@ -3,8 +3,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from hitfast import ops
+from hitfast.ops import forking
 from hitfast.ops.convolution import conv2d
 from tests.ops import operator_contract as contract
 
@@ -40,3 +42,19 @@ def test_a_float32_island_stays_so_in_a_backward_under_autocast(kernel_device, c
         with torch.autocast(kernel_device.type, torch.bfloat16):
             found = torch.autograd.grad(y, inputs, y.detach(), create_graph=create_graph)
     contract.assert_close(found, expected, slack=100 if y.is_cuda else 10)
+
+
+@pytest.mark.parametrize("needed", [(True, True, True), (True, False, True), (False, True, True), (True, False, False)])
+def test_a_capture_asks_for_each_gradient_once(monkeypatch, needed):
+    asked = []
+
+    def gradients(wanted):
+        asked.append(tuple(wanted))
+        return [i if want else None for i, want in enumerate(wanted)]
+
+    monkeypatch.setattr(forking, "is_capturing", lambda _: True)
+    with FlopCounterMode(display=False):
+        found = forking.side_by_side(gradients, needed, torch.device("cpu"))
+    assert list(found) == [i if need else None for i, need in enumerate(needed)]
+    assert tuple(map(sum, zip(*asked, strict=True))) == needed
+    assert not any(wanted[0] and any(wanted[1:]) for wanted in asked)
