@@ -69,11 +69,13 @@ inline NormParams begin_params(const Tensor& x, const Tensor& statistics, int64_
 }
 
 // The exported function, for either direction: it is backward if `grad` is given. `out` is y, or x's gradient.
-template <void (*kRun)(Call&, const NormParams&)>
+// A `kRun` that takes `More` arguments gets the image's own rows.
+template <auto kRun, class... More>
 void norm(Call& call, const Tensor& x, const Tensor& gamma, const Tensor& beta, const Tensor& residual,
           const Tensor& grad, const Tensor& out, const Tensor& statistics, const Tensor& gamma_grad,
           const Tensor& beta_grad, const Tensor& residual_grad, bool channels_last, bool per_sample, float eps,
-          bool eps_outside, int64_t correction, float scale_offset, float slope, int pad, bool reflect) {
+          bool eps_outside, int64_t correction, float scale_offset, float slope, int pad, bool reflect,
+          More... more) {
   require(bool(out), "a norm needs its output");
   NormParams p = begin_params(x, statistics, out.size[0], channels_last);
   require(pad == 0 || (pad > 0 && std::min(p.height, p.width) >= 2 * int64_t(pad) + 2), "too wide a halo");
@@ -90,8 +92,8 @@ void norm(Call& call, const Tensor& x, const Tensor& gamma, const Tensor& beta, 
   const int64_t values = int64_t(p.height) * p.width * (per_sample ? p.channels : 1);
   p.degrees_of_freedom = float(std::max<int64_t>(values - correction, 0));
   p.pad = pad, p.reflect = reflect;
-  join_rows(p);
-  kRun(call, p);
+  if (sizeof...(More) == 0) join_rows(p);
+  kRun(call, p, more...);
 }
 
 }  // namespace hitfast

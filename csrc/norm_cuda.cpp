@@ -11,6 +11,17 @@ void run(Call& call, const NormParams& params) {
   launch_norm(params, plan, static_cast<Sums*>(workspace), call.stream);
 }
 
+void run_in_blocks(Call& call, NormParams p, const Tensor& input_bias) {
+  const auto dense = [&](const MapView& view) {
+    return view.pixel == p.channels && view.row == int64_t(p.width) * p.channels && view.repeat.value == 1;
+  };
+  require(p.channels_last && dense(p.x) && (!p.backward || dense(p.out)), "blocks must be dense and channels-last");
+  require((p.height | p.width) % 2 == 0 && shape_of(p).vector > 1, "blocks must be whole, and of whole vectors");
+  if (p.backward) input_bias.dense(input_bias.dtype, {p.samples, p.channels});
+  p.in_blocks = true, p.input_bias = channel_view(input_bias, p);
+  run(call, p);
+}
+
 // Only the statistics of an instance norm of channels-last x, for a kernel that applies them as it loads x.
 void instance_statistics(Call& call, const Tensor& x, const Tensor& statistics, float eps) {
   NormParams p = begin_params(x, statistics, x.size[0], true);
@@ -35,6 +46,7 @@ Values describe_plan(Call& call, int64_t samples, int64_t channels, int64_t pixe
 }
 
 const Export norm_export("cuda_norm", norm<run>);
+const Export blocks_export("cuda_norm_in_blocks", norm<run_in_blocks, const Tensor&>);
 const Export statistics_export("cuda_instance_statistics", instance_statistics);
 const Export plan_export("cuda_norm_plan", describe_plan);
 

@@ -12,10 +12,10 @@ namespace {
 using namespace norm_tile;
 
 // Three blocks of 64 KB slabs fill a Hopper multiprocessor, so the registers must allow three too.
-template <class T, int kVector, int kChannels, bool kBackward>
+template <class T, int kVector, int kChannels, bool kBackward, bool kInBlocks = false>
 __global__ void __launch_bounds__(kNormThreads, 3)
     norm_kernel(const __grid_constant__ NormParams params, const __grid_constant__ Tiling tiling) {
-  Tile<T, kVector, kChannels, kBackward>(params, tiling).run();
+  Tile<T, kVector, kChannels, kBackward, kInBlocks>(params, tiling).run();
 }
 
 constexpr int kMergeWarps = 4;
@@ -33,10 +33,11 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
 }
 
 template <class T, bool kBackward>
-auto choose_kernel(bool wide, bool channels_last) {
+auto choose_kernel(bool wide, const NormParams& p) {
   constexpr int kWide = 16 / sizeof(T);
+  if (p.in_blocks) return norm_kernel<T, kWide, kWide, kBackward, true>;
   if (!wide) return norm_kernel<T, 1, 1, kBackward>;
-  return channels_last ? norm_kernel<T, kWide, kWide, kBackward> : norm_kernel<T, kWide, 1, kBackward>;
+  return p.channels_last ? norm_kernel<T, kWide, kWide, kBackward> : norm_kernel<T, kWide, 1, kBackward>;
 }
 
 Tiling tiling_of(const NormParams& p, const NormPlan& plan) {
@@ -67,7 +68,7 @@ void launch_norm(const NormParams& p, const NormPlan& plan, Sums* workspace, Str
   void (*kernel)(NormParams, Tiling) = nullptr;
   with_element_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    kernel = (p.backward ? choose_kernel<T, true> : choose_kernel<T, false>)(plan.vector > 1, p.channels_last);
+    kernel = (p.backward ? choose_kernel<T, true> : choose_kernel<T, false>)(plan.vector > 1, p);
   });
   const LaunchShape shape{unsigned(plan.blocks), kNormThreads, plan.shared_bytes, plan.fused ? plan.chunks : 1u};
   Tiling t = tiling_of(p, plan);

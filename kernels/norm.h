@@ -58,11 +58,16 @@ struct NormParams {
   float degrees_of_freedom;  // values in one statistic, less the correction
   int pad;                   // y's halo, which reflects the interior or holds zeros
   bool reflect;
+
+  // GPU only: x and its gradient are dense and channels-last, with the pixels of each 2x2 block adjacent.
+  bool in_blocks;
+  ChannelView input_bias;  // with in_blocks, if any. forward: added to x. backward: its gradient
 };
 
 // A part of one reduction.
 //   Forward:  Σ(x - pivot) and Σ(x - pivot)². The pivot stays near the mean, so that nothing large cancels.
-//   Backward: Σg and Σg(x - mean), where g is the gradient behind the activation. The pivot stays 0.
+//   Backward: Σg and Σg(x - mean), where g is the gradient behind the activation. The pivot stays 0, or for an
+//             input bias holds Σ(x - mean).
 struct alignas(16) Sums {
   float pivot, count, first, second;
 
@@ -81,7 +86,8 @@ struct alignas(16) Sums {
 
   template <bool kBackward>
   HOST_DEVICE void add(Sums part) {
-    if (!kBackward) part = part.about(pivot);
+    if (kBackward) pivot += part.pivot;
+    else part = part.about(pivot);
     count += part.count, first += part.first, second += part.second;
   }
 
@@ -128,6 +134,11 @@ HOST_DEVICE float standardised_sum(Sums sums, Statistics statistics) {
 HOST_DEVICE void complete_for_backward(Coefficients& c, Sums weighted, Statistics statistics) {
   c.grad_slope = standardised_sum(weighted, statistics) * statistics.inverse_std * statistics.variance_gain;
   c.grad_shift = -statistics.inverse_std * weighted.first / weighted.count - statistics.mean_low * c.grad_slope;
+}
+
+// The sum of x's gradient over one channel's pixels.
+HOST_DEVICE float input_bias_gradient(const Coefficients& c, Sums own) {
+  return c.scale * own.first + c.grad_slope * own.pivot + c.grad_shift * own.count;
 }
 
 // `value`, scaled as the activation scales it at this input.

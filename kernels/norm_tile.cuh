@@ -31,11 +31,12 @@ __device__ __forceinline__ Sums warp_add_up(int count, Part part) {
   Sums total = part(0).template empty_total<kBackward>();
 #pragma unroll 4
   for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) total.add<kBackward>(part(i));
+  if (kBackward) total.pivot = warp_sum(total.pivot);
   return {total.pivot, warp_sum(total.count), warp_sum(total.first), warp_sum(total.second)};
 }
 
 // One thread's view of its block's tile. An access is kVector elements, which belong to kChannels channels.
-template <class T, int kVector, int kChannels, bool kBackward>
+template <class T, int kVector, int kChannels, bool kBackward, bool kInBlocks>
 class Tile {
   using Vector = Packed<T, kVector>;
   static constexpr int kPixels = kVector / kChannels;
@@ -92,11 +93,12 @@ class Tile {
     const int64_t entry = int64_t(sample) * p.channels + channel;
     const bool clustered = t.phase == Phase::kFused && t.chunks.value > 1;
 
-    float gamma = 0, beta = 0;
+    float gamma = 0, beta = 0, input_bias = 0;
     Statistics statistics{};
     if (owner) {
       gamma = gamma_of(channel);
-      if (p.beta.data) beta = load_float(p.beta.data, p.beta.dtype, p.beta.index(sample, channel));
+      beta = load_or_zero(p.beta, channel);
+      if (kInBlocks && !kBackward) input_bias = load_or_zero(p.input_bias, channel);
       if (kBackward) statistics = p.statistics[entry];
       if (kBackward) coefficients[threadIdx.x] = coefficients_of(statistics, gamma, beta);
     }
@@ -109,6 +111,7 @@ class Tile {
       sum_within_warps();
       __syncthreads();
       if (owner) own = add_up<kBackward>(t.slots, [&](int i) { return warp_sums[i * t.tile_channels + threadIdx.x]; });
+      if (kInBlocks) own.pivot += input_bias;
       if (t.phase == Phase::kSum) {
         if (owner) t.parts[entry * t.part_count + chunk] = own;
         return;
@@ -122,8 +125,10 @@ class Tile {
       complete_for_backward(coefficients[threadIdx.x], group, statistics);
       if (chunk == 0) store(p.gamma_grad, channel, standardised_sum(own, statistics));
       if (chunk == 0) store(p.beta_grad, channel, own.first);
+      if (kInBlocks && chunk == 0) store(p.input_bias, channel, input_bias_gradient(coefficients[threadIdx.x], own));
     } else if (owner) {
       statistics = statistics_of(group, p);
+      statistics.mean -= input_bias;  // so that the map, and all of backward, need not add it
       coefficients[threadIdx.x] = coefficients_of(statistics, gamma, beta);
       if (chunk == 0) p.statistics[entry] = statistics;
     }
@@ -174,6 +179,16 @@ class Tile {
     return *reinterpret_cast<Vector*>(origin + (where.step * walk.stride + where.rows_crossed * walk.gap));
   }
 
+  // In x or its gradient.
+  __device__ __forceinline__ Vector& input_at(T* origin, Walk walk, Position where) const {
+    if (kInBlocks) origin += ((w_of(where) & ~1) + (h_of(where) & 1) * (2 - p.width)) * p.channels;
+    return at(origin, walk, where);
+  }
+
+  __device__ __forceinline__ float load_or_zero(const ChannelView& view, int channel) const {
+    return view.data ? load_float(view.data, view.dtype, view.index(sample, channel)) : 0;
+  }
+
   __device__ __forceinline__ float gamma_of(int channel) const {
     return p.gamma.data ? p.scale_offset + load_float(p.gamma.data, p.gamma.dtype, p.gamma.index(sample, channel)) : 1;
   }
@@ -190,7 +205,7 @@ class Tile {
 #pragma unroll 4
     for (int item = 0; item < items; ++item) {
       const Position where = position(item);
-      copy_async(xs + item * kNormThreads, &at(x, t.x, where));
+      copy_async(xs + item * kNormThreads, &input_at(x, t.x, where));
       if (kBackward && p.reflect && is_reflected(where)) to_fold |= 1u << item;
       else if (wants_second) copy_async(seconds + item * kNormThreads, &at(second, t.second, where));
     }
@@ -221,7 +236,7 @@ class Tile {
     const Vector leading = items ? xs[0] : Vector{};
 #pragma unroll
     for (int k = 0; k < kChannels; ++k) sums[k] = {kBackward ? 0 : leading[k], float(items * kPixels), 0, 0};
-#pragma unroll 2
+#pragma unroll(kInBlocks && kBackward ? 1 : 2)  // a third sum leaves no registers for a second item
     for (int item = 0; item < items; ++item) {
       const Vector x = xs[item * kNormThreads], grad = kBackward ? seconds[item * kNormThreads] : x;
 #pragma unroll
@@ -231,6 +246,7 @@ class Tile {
         const float term = kBackward ? gated(grad[j], centred * c[k].scale + c[k].shift, p.slope) : centred;
         sums[k].first += term;
         sums[k].second += term * centred;
+        if (kInBlocks && kBackward) sums[k].pivot += centred;
       }
     }
 
@@ -251,6 +267,7 @@ class Tile {
       for (int k = 0; k < kChannels; ++k) {
         sums[k].first += __shfl_xor_sync(kWholeWarp, sums[k].first, offset);
         sums[k].second += __shfl_xor_sync(kWholeWarp, sums[k].second, offset);
+        if (kInBlocks && kBackward) sums[k].pivot += __shfl_xor_sync(kWholeWarp, sums[k].pivot, offset);
       }
     }
     if (lane != leader) return;
@@ -329,7 +346,7 @@ class Tile {
         const float centred = x[j] - k.mean, g = gated(grad[j], centred * k.scale + k.shift, p.slope);
         values[j] = g * k.scale + (centred * k.grad_slope + k.grad_shift);
       }
-      at(x_grad, t.out, position(item)) = Vector::of(values);
+      input_at(x_grad, t.out, position(item)) = Vector::of(values);
     }
     if (!p.residual_grad.data) return;
     T* residual_grad = origin(p.residual_grad);

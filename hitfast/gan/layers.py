@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from hitfast import ops
 from hitfast.ops.bias_act import pad_image
+from hitfast.ops.norm_reference import NormOptions
 from hitfast.ops.thin_conv import THIN_HALO
+from hitfast.ops.upsample_norm import upsample_norm
 
 LEAK = 0.2
 RELU_GAIN = 2**0.5
@@ -63,9 +65,12 @@ class UpsampleConv(Conv):
         super().__init__(inputs, outputs, 5, mode=mode, bias=bias)
         self.packed = packed
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        weight = self.weight.to(x.dtype)
-        return ops.upsample_conv2d(x, weight, self.bias, padding_mode=self.padding_mode, packed=self.packed)
+    def forward(self, x: Tensor, norm: tuple[Tensor, Tensor, NormOptions] | None = None) -> Tensor:  # type: ignore[override]
+        """`norm`: the scale, shift and options of a norm that follows."""
+        weight, mode = self.weight.to(x.dtype), self.padding_mode
+        if norm:
+            return upsample_norm(x, weight, self.bias, *norm[:2], norm[2]._replace(padding_mode=mode))
+        return ops.upsample_conv2d(x, weight, self.bias, padding_mode=mode, packed=self.packed)
 
 
 class ResidualBlocks(nn.Module):

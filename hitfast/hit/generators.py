@@ -10,9 +10,12 @@ from hitfast import ops
 from hitfast.gan.layers import LEAK, Conv, ResidualBlocks, UpsampleConv, activated_chain, halving_convs
 from hitfast.hit.config import HITConfig
 from hitfast.ops.blocks import depth_to_space
+from hitfast.ops.norm_reference import NormOptions
 
 _MAPPING_WIDTH = 256
 _DECODER_BLOCKS = 3
+_LAYER_NORM = NormOptions(per_sample=True, eps_outside=True, correction=1, slope=0.0)
+_LEAKY_ADAIN = NormOptions(scale_offset=1.0, slope=LEAK)
 
 
 class ContentEncoder(nn.Module):
@@ -77,9 +80,9 @@ class PaperDecoder(nn.Module):
         self.to_rgb = Conv(width, 3, 7, mode=mode)
 
     def forward(self, content: Tensor, style: Tensor) -> Tensor:
-        x, mode = self.blocks(content, self.mapping(style)), self.to_rgb.padding_mode
+        x = self.blocks(content, self.mapping(style))
         for up, scale, shift, halo in zip(self.ups, self.scales, self.shifts, (0, self.to_rgb.halo), strict=True):
-            x = ops.sample_norm(up(x), scale, shift, activation="relu", pad=halo, padding_mode=mode)
+            x = up(x, (scale, shift, _LAYER_NORM._replace(pad=halo)))
         return self.to_rgb(x, padded=True).tanh()
 
 
@@ -104,7 +107,10 @@ class DeepDecoder(nn.Module):
         modulation, in_blocks = self.mapping(style), 2 * _DECODER_BLOCKS
         x = self.blocks(content, modulation[:in_blocks], scale_offset=1.0)
         for conv, (gamma, beta) in zip(self.convs, modulation[in_blocks:], strict=True):
-            x = ops.adain(conv(x), gamma, beta, activation="leaky_relu", scale_offset=1.0)
+            if isinstance(conv, UpsampleConv) and not conv.packed:
+                x = conv(x, (gamma, beta, _LEAKY_ADAIN))
+            else:
+                x = ops.adain(conv(x), gamma, beta, activation="leaky_relu", scale_offset=1.0)
         return depth_to_space(self.to_rgb(x).tanh(), 2)
 
 

@@ -1,6 +1,7 @@
 """Fused ops for GANs. Each has a plain reference that is also its path wherever no kernel applies."""
 
-from hitfast.ops import augment, frozen, outline_losses, transformer  # noqa: F401  # training's own, for `diagnose`
+# Training's own, for `diagnose`.
+from hitfast.ops import augment, frozen, outline_losses, transformer, upsample_norm  # noqa: F401
 from hitfast.ops.bias_act import bias_act, conv2d_act
 from hitfast.ops.bottlenext import bottlenext
 from hitfast.ops.dispatch import Diagnosis, diagnose

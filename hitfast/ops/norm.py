@@ -52,7 +52,7 @@ def adain(
     options = NormOptions(
         False, eps, eps_outside, correction, scale_offset, slope, pad, padding_mode, styles_per_sample
     )
-    return _norm("adain", x, gamma, beta, residual, options)
+    return checked_norm("adain", x, gamma, beta, residual, options)
 
 
 def instance_norm(
@@ -73,7 +73,7 @@ def instance_norm(
     """`F.instance_norm` without running statistics. weight, bias: [C]. The keywords are those of `adain`."""
     slope = activation_slope(activation, negative_slope)
     options = NormOptions(False, eps, eps_outside, correction, scale_offset, slope, pad, padding_mode)
-    return _norm("instance_norm", x, weight, bias, residual, options)
+    return checked_norm("instance_norm", x, weight, bias, residual, options)
 
 
 def sample_norm(
@@ -98,10 +98,10 @@ def sample_norm(
     """
     slope = activation_slope(activation, negative_slope)
     options = NormOptions(True, eps, eps_outside, correction, scale_offset, slope, pad, padding_mode)
-    return _norm("sample_norm", x, weight, bias, residual, options)
+    return checked_norm("sample_norm", x, weight, bias, residual, options)
 
 
-def _norm(
+def checked_norm(
     op: str, x: Tensor, gamma: Tensor | None, beta: Tensor | None, residual: Tensor | None, options: NormOptions
 ) -> Tensor:
     if needs_dispatcher() or unsupported_context(x):

@@ -24,7 +24,7 @@ from hitfast.ops.saving import fill_gaps
 Kernel = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
 Call = tuple[NormPlan | None, str, Sequence[Any]]  # the plan if it was made ahead, the op, and its options
 
-_OPTIONS = (
+OPTIONS_SCHEMA = (
     "bool per_sample, float eps, bool eps_outside, int correction, float scale_offset, float slope, "
     "int pad, str padding_mode, int styles"
 )
@@ -153,7 +153,7 @@ def _sum_repeats(grad: Tensor, rows: int) -> Tensor:
 
 _planned = unwrapped_apply(Norm)
 _norm = define_operator(
-    f"norm(Tensor x, Tensor? gamma, Tensor? beta, Tensor? residual, str op, {_OPTIONS}) -> (Tensor, Tensor)",
+    f"norm(Tensor x, Tensor? gamma, Tensor? beta, Tensor? residual, str op, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
     partial(_forward_pass, True),
     partial(_forward_pass, False),
     save=_save,
@@ -162,7 +162,7 @@ _norm = define_operator(
 )
 _norm_backward = define_operator(
     "norm_backward(Tensor grad, Tensor x, Tensor? gamma, Tensor? beta, Tensor statistics, bool[3] wanted, "
-    f"{_OPTIONS}) -> Tensor[]",
+    f"{OPTIONS_SCHEMA}) -> Tensor[]",
     partial(_backward_pass, True),
     partial(_backward_pass, False),
 )
