@@ -35,6 +35,12 @@ def _strict_on_gpu(request: pytest.FixtureRequest) -> Iterator[None]:
         yield
 
 
+@pytest.fixture(autouse=True)
+def _seeded() -> None:
+    """So that no test's numbers depend on which ran before it."""
+    torch.manual_seed(0)
+
+
 @contextmanager
 def kernels_on(backend: str) -> Iterator[torch.device]:
     """Strictly the kernels of "cuda", "cpu", "host" (an emulated H100) or another name in DEVICES."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -43,8 +44,12 @@ def total_variation(images: Tensor) -> Tensor:
 
 
 def layout_loss(source_features: Tensor, translated_features: Tensor) -> Tensor:
-    """Low when the places that look alike in a source also look alike in its translations."""
-    return _decorrelation(_self_similarity(source_features), _self_similarity(translated_features))
+    """Low when the places that look alike in a source also look alike in its translations, which are adjacent.
+
+    One minus the correlation of two matrices of cosines between places, each with zeros on its diagonal.
+    """
+    a, b = (_Places.of(features, len(source_features)) for features in (source_features, translated_features))
+    return 1 - (a.scatter(b) / (a.scatter(a) * b.scatter(b)).clamp_min(1e-24).sqrt()).mean()
 
 
 def edge_loss(sources: Tensor, translations: Tensor) -> Tensor:
@@ -52,10 +57,29 @@ def edge_loss(sources: Tensor, translations: Tensor) -> Tensor:
     return _decorrelation(_edge_map(sources), _edge_map(translations))
 
 
-def _self_similarity(features: Tensor) -> Tensor:
-    places = _widened(features).flatten(2).mT
-    places = F.normalize(places - places.mean(1, keepdim=True), dim=2)
-    return (places @ places.mT) * (1 - torch.eye(places.shape[1], device=places.device))
+class _Places(NamedTuple):
+    """The matrices of cosines are never formed: each pass over them would cost more than all that is done here."""
+
+    directions: Tensor
+    """[sources, images of each, places, channels], from each image's mean"""
+    diagonal: Tensor
+    """One, or zero for a place with no direction."""
+    total: Tensor
+    """Of the other cosines."""
+
+    @classmethod
+    def of(cls, features: Tensor, sources: int) -> Self:
+        places = _widened(features).flatten(2).mT.unflatten(0, (sources, -1))
+        places = places - places.mean(2, keepdim=True)
+        lengths = torch.linalg.vector_norm(places, dim=3)
+        scales = lengths.clamp_min(1e-12).reciprocal()
+        directions, diagonal = places * scales[..., None], (lengths * scales).detach().square()
+        return cls(directions, diagonal, directions.sum(2).square().sum(2) - diagonal.sum(2))
+
+    def scatter(self, other: Self) -> Tensor:
+        """The inner product of the two matrices, each less its mean. That of x x' and y y' is the square of x' y."""
+        whole = (self.directions.mT @ other.directions).square().sum((2, 3))
+        return whole - (self.diagonal * other.diagonal).sum(2) - self.total * other.total / self.diagonal.shape[2] ** 2
 
 
 def _edge_map(images: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from hitfast.gan.layers import LEAK, Conv, activated_chain, halved, halving_convs, leaky
+from hitfast.ops.bias_act import apply_epilogue
+from hitfast.ops.bias_act_reference import Epilogue
+from hitfast.ops.skips import treated_and_plain
 
 
 class Verdict(NamedTuple):
@@ -55,8 +58,13 @@ class ProjectionDiscriminator(nn.Module):
         self.classifier = nn.Linear(8 * width, classes)
 
     def forward(self, x: Tensor, paths: Tensor) -> list[Verdict]:
-        x = self.stem(x)
+        # x stays without its bias, which is added only on the way into an activation. That spares each level a pass.
+        bias: Tensor = self.stem.get_parameter("bias")
+        x, activation = self.stem(x, biased=False), Epilogue(LEAK)
         for mix, down, skip in zip(self.mixes, self.downs, self.skips, strict=True):
-            x = skip(x) + down(mix(leaky(x), slope=LEAK))
-        features = leaky(self.summary(leaky(x).permute(0, 2, 3, 1).flatten(1).to(paths.dtype)))
+            activated, x = treated_and_plain(x, bias, activation)
+            x = skip(x) + down(mix(activated, slope=LEAK), biased=False)
+            bias = torch.addmv(down.get_parameter("bias"), skip.get_parameter("weight").sum((2, 3)), bias)
+        x = apply_epilogue(x, bias, activation)
+        features = leaky(self.summary(x.permute(0, 2, 3, 1).flatten(1).to(paths.dtype)))
         return [Verdict((features * (paths @ self.embedding)).sum(1), self.classifier(features))]

@@ -10,7 +10,7 @@ from hitfast.ops.arguments import PADDING_MODES
 from hitfast.ops.bias_act_reference import Epilogue, bias_act_reference
 from hitfast.ops.dispatch import OPS
 from hitfast.ops.launch import KERNEL_DTYPES, launch
-from hitfast.ops.library import define_operator, reference_gradients
+from hitfast.ops.library import define_operator, needs_dispatcher, reference_gradients
 
 _EPILOGUE = "float slope, int pad, str padding_mode, int input_block, int output_block"
 
@@ -116,18 +116,30 @@ def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> Non
     ctx.save_for_backward(output[1] if signs is None else signs)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor, addend: Tensor | None = None) -> tuple[Tensor | None, ...]:
     (signs,), for_bias = ctx.saved_tensors, ctx.biased and ctx.needs_input_grad[1]
-    gradients: Sequence[Tensor | None]
-    if OPS["bias_act"].use_backward_kernel(grad, differentiable=True):
-        gradients = _backward(grad, None, signs, for_bias, *ctx.epilogue)  # autograd casts the bias's to its dtype
-    else:
-        sizes = ctx.shape, ctx.shape[1] // ctx.epilogue.input_block**2
-        stand_ins = [signs.new_zeros(size, dtype=grad.dtype, requires_grad=True) for size in sizes]
-        gradients = reference_gradients(
-            lambda x, bias: _reference_given_signs(x, bias, signs, ctx.epilogue), stand_ins, (True, for_bias), grad
-        )
-    return gradients[0], gradients[1] if for_bias else None, None
+    if OPS["bias_act"].use_backward_kernel(grad, *[] if addend is None else [addend], differentiable=True):
+        of_x, of_bias = _backward(grad, addend, signs, for_bias, *ctx.epilogue)  # autograd casts the bias's
+        return of_x, of_bias if for_bias else None, None
+    sizes = ctx.shape, ctx.shape[1] // ctx.epilogue.input_block**2
+    stand_ins = [signs.new_zeros(size, dtype=grad.dtype, requires_grad=True) for size in sizes]
+    of_x, of_bias = reference_gradients(
+        lambda x, bias: _reference_given_signs(x, bias, signs, ctx.epilogue), stand_ins, (True, for_bias), grad
+    )
+    return of_x if addend is None or of_x is None else of_x + addend, of_bias, None
+
+
+class BesideItsInput(torch.autograd.Function):
+    """`bias_act_kernel`'s result and x itself, whose two gradients then meet in one pass. For eager calls."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+        inputs = x, bias, None, *epilogue
+        output = (torch.ops.hitfast.bias_act if needs_dispatcher() else _run)(*inputs)
+        _save(ctx, inputs, output)
+        return output[0], x.view_as(x)
+
+    backward = staticmethod(_differentiate)
 
 
 def _save_for_transpose(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from hitfast.ops.arguments import check_padding_mode
 from hitfast.ops.bias_act import pad_image
+from hitfast.ops.bias_act_reference import Epilogue
 from hitfast.ops.convolution import conv2d
 from hitfast.ops.dispatch import Op
 from hitfast.ops.norm import adain
 from hitfast.ops.selfcheck import Sample
-from hitfast.ops.skips import padded_and_plain, whole_and_interior
+from hitfast.ops.skips import treated_and_plain, whole_and_interior
 
 
 def adain_resblock(
@@ -57,7 +58,7 @@ def adain_resblock(
     elif padded_output:
         padded = skip = pad_image(x, halo, padding_mode)
     else:
-        padded, skip = padded_and_plain(x, halo, padding_mode)
+        padded, skip = treated_and_plain(x, None, Epilogue(pad=halo, padding_mode=padding_mode))
     norm = partial(adain, negative_slope=negative_slope, eps=eps, scale_offset=scale_offset, padding_mode=padding_mode)
     hidden = conv2d(padded, w1, padding=conv_padding)
     hidden = norm(hidden, gamma1, beta1, activation=activation, pad=halo, styles_per_sample=styles_per_sample)

@@ -11,7 +11,9 @@ from hitfast.data.images import from_pixels, to_pixels
 from hitfast.data.tree import CategoryTree
 from hitfast.gan import losses
 from hitfast.gan.backbone import load_backbone
+from hitfast.gan.layers import leaky
 from hitfast.hit.config import configure
+from hitfast.hit.discriminators import ProjectionDiscriminator
 from hitfast.hit.hierarchy import Hierarchy
 from hitfast.hit.model import HIT
 from hitfast.hit.objective import Critics
@@ -60,6 +62,36 @@ def test_structure_losses_pair_each_source_with_its_own_translations():
         a, b = F.avg_pool2d(sources, shrink), F.avg_pool2d(inverted, shrink)
         assert loss(a, b) == pytest.approx(0, abs=1e-5)
         assert loss(a, b.flip(0)) > 0.5
+
+
+def test_the_layout_loss_correlates_the_matrices_of_cosines():
+    def cosines(features):
+        places = F.normalize(features.flatten(2) - features.mean((2, 3))[..., None], dim=1)
+        return (places.mT @ places * (1 - torch.eye(30))).flatten()
+
+    sources, translations = torch.randn(2, 7, 5, 6).double(), torch.randn(6, 7, 5, 6).double().requires_grad_()
+    pairs = [torch.stack([cosines(sources[[i // 3]]), cosines(translations[[i]])]) for i in range(6)]
+    expected = 1 - torch.stack([pair.corrcoef()[0, 1] for pair in pairs]).mean()
+    found = losses.layout_loss(sources, translations)
+    torch.testing.assert_close(*([loss, torch.autograd.grad(loss, translations)] for loss in (found, expected)))
+
+
+def test_a_flat_image_has_no_layout():
+    flat = torch.ones(1, 4, 4, 4, requires_grad=True)
+    loss = losses.layout_loss(torch.randn(1, 4, 4, 4), flat)
+    assert loss == 1
+    assert torch.autograd.grad(loss, flat)[0].isfinite().all()
+
+
+def test_the_projection_discriminator_adds_each_bias_where_its_layer_would():
+    critic, images = ProjectionDiscriminator(4, 40, 2, 2).double(), torch.randn(2, 3, 40, 40).double()
+    for parameter in critic.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    x = critic.stem(images)
+    for mix, down, skip in zip(critic.mixes, critic.downs, critic.skips, strict=True):
+        x = skip(x) + down(leaky(mix(leaky(x))))
+    expected = critic.classifier(leaky(critic.summary(leaky(x).permute(0, 2, 3, 1).flatten(1))))
+    torch.testing.assert_close(critic(images, images.new_ones(2, 2))[0].logits, expected)
 
 
 def test_backbone_equals_the_timm_network(tmp_path):
