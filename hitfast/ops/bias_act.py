@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hitfast.ops.arguments import PADDING_MODES, activation_slope, check_bias, check_padding
 from hitfast.ops.autocast import convolution_dtype
-from hitfast.ops.bias_act_kernel import bias_act_kernel, padding_gradient, unsupported
+from hitfast.ops.bias_act_kernel import BesideItsInput, bias_act_kernel, unsupported
 from hitfast.ops.bias_act_reference import Epilogue, bias_act_reference, packed_bias
 from hitfast.ops.convolution import conv2d
 from hitfast.ops.dispatch import Op
@@ -101,13 +101,13 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
     def call(epilogue: Epilogue, x: Tensor, bias: Tensor) -> Tensor:
         return apply_epilogue(x, bias, epilogue)
 
-    def fold_and_add(grad: Tensor, addend: Tensor) -> Tensor:
-        epilogue = Epilogue(pad=1, padding_mode="reflect")
-        if fuses(grad, None, epilogue) and _OP.use_kernel(grad):
-            return padding_gradient(grad, addend, epilogue)
-        return (
-            addend + torch.autograd.grad(bias_act_reference(addend, None, epilogue), addend, grad, create_graph=True)[0]
-        )
+    def beside_its_input(x: Tensor, bias: Tensor) -> Tensor:
+        epilogue = Epilogue(0.2, 1, "reflect")
+        if fuses(x, bias, epilogue) and _OP.use_kernel(x):
+            both = BesideItsInput.apply(x, bias, epilogue)
+        else:
+            both = bias_act_reference(x, bias, epilogue), x
+        return torch.cat([y.flatten(2) for y in both], 2)
 
     cases = (16, 1, 1), (3, 4, 1), (8, 2, 4), (5, 1, 2)  # channels, and the blocks of the input and the output
     for turn, dtype in enumerate(KERNEL_DTYPES):
@@ -117,8 +117,10 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
             epilogue = Epilogue(0.2, 2, PADDING_MODES[(index + turn) % 4], block, output_block)
             yield Sample(partial(call, epilogue), (x.contiguous(memory_format=torch.channels_last), bias))
         for channels in 16, 3, 5:
-            maps = (torch.randn(2, channels, 4 + halo, 5 + halo, generator=generator) for halo in (2, 0))
-            yield Sample(fold_and_add, [x.to(dtype, memory_format=torch.channels_last) for x in maps])
+            x, bias = (
+                torch.randn(shape, generator=generator).to(dtype) for shape in ((2, channels, 4, 5), (channels,))
+            )
+            yield Sample(beside_its_input, (x.contiguous(memory_format=torch.channels_last), bias))
 
     def slope_of_square(x: Tensor, bias: Tensor) -> Tensor:
         y = bias_act(x, bias, activation="leaky_relu", pad=1)

@@ -37,11 +37,6 @@ def bias_act_kernel(x: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tenso
     return _forward(x, bias, None, *epilogue)
 
 
-def padding_gradient(grad: Tensor, addend: Tensor, epilogue: Epilogue) -> Tensor:
-    """`addend` plus the gradient of an epilogue that only pads."""
-    return _backward(grad, addend, grad.new_empty(0, dtype=torch.uint8), False, *epilogue)[0]
-
-
 def _vector(channels: int, dtype: torch.dtype) -> int:
     """Channels in one access, and so sign bits in one byte."""
     wide = 16 // dtype.itemsize
