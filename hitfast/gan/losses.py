@@ -58,7 +58,7 @@ def edge_loss(sources: Tensor, translations: Tensor) -> Tensor:
 
 
 class _Places(NamedTuple):
-    """The matrices of cosines are never formed: each pass over them would cost more than all that is done here."""
+    """Stands for the matrices of cosines between places, which are never formed: that spares many large passes."""
 
     directions: Tensor
     """[sources, images of each, places, channels], from each image's mean"""
